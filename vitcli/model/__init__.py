@@ -1,0 +1,1 @@
+"""The one forward pass, built from basic tensor operations."""

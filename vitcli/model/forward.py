@@ -1,0 +1,117 @@
+"""The forward pass: patches, blocks, pooling, head.
+
+Axes: N images, C channels, M patches of side P, T tokens, D features.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vitcli.model.layers import Watcher, activate, attend, linear, normalise, optional_norm
+from vitcli.model.merging import Merger
+from vitcli.model.weights import Block, Weights
+from vitcli.spec import Architecture, Encoder, Pooling, Preprocessing
+
+# The head reads only these leading tokens, so the last block computes no others.
+TOKENS_READ = {Pooling.CLASS_TOKEN: 1, Pooling.TWO_TOKENS: 2}
+
+
+def forward(
+    images: Tensor,
+    weights: Weights,
+    architecture: Architecture,
+    kept_patches: Sequence[int] = (),
+    watch: Watcher | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Logits, (N, classes), and the embedding that the head reads. No head gives no columns."""
+    encoder = architecture.encoder
+    tokens = linear(cut_patches(images, architecture.patch), weights.patch) + weights.positions
+    if architecture.prefix_tokens:
+        tokens = torch.cat([weights.prefix.expand(tokens.shape[0], -1, -1), tokens], 1)
+    tokens = optional_norm(tokens, weights.early_norm, encoder.eps)  # (N, T, D)
+
+    merger = Merger(architecture, kept_patches) if kept_patches else None
+    for index, block in enumerate(weights.blocks):
+        needed = TOKENS_READ.get(architecture.pooling) if index == encoder.depth - 1 else None
+        tokens = run_block(tokens, block, encoder, needed=needed, merger=merger, watch=watch)
+
+    embedding = pool(tokens, weights, architecture, merger, watch)
+    embedding = optional_norm(embedding, weights.pooled_norm, encoder.eps)
+    if weights.projection is not None:
+        embedding = linear(embedding, weights.projection)
+    logits = embedding[:, :0] if weights.head is None else linear(embedding, weights.head)
+    return logits, embedding
+
+
+def cut_patches(images: Tensor, side: int) -> Tensor:
+    """(N, M, C*P*P): patches in row order, each flattened by channel, row, column."""
+    count, channels, height, width = map(int, images.shape)
+    rows, columns = height // side, width // side
+    if (rows * side, columns * side) != (height, width):  # as a convolution would
+        images = images[:, :, : rows * side, : columns * side]
+    grid = images.reshape(count, channels, rows, side, columns, side)
+    return grid.permute(0, 2, 4, 1, 3, 5).reshape(count, rows * columns, channels * side * side)
+
+
+def run_block(
+    tokens: Tensor,
+    block: Block,
+    encoder: Encoder,
+    *,
+    needed: int | None = None,
+    mask: Tensor | None = None,
+    merger: Merger | None = None,
+    watch: Watcher | None = None,
+) -> Tensor:
+    """Every token is attended to. Only the first `needed`, or those a merger leaves, go on."""
+    h = normalise(tokens, encoder.eps)
+    k, v = linear(h, block.key), linear(h, block.value)
+    bias = merger.size_bias() if merger else mask
+    if needed:
+        tokens, h = tokens[:, :needed], h[:, :needed]
+    elif merger:
+        tokens, h = merger.reduce(tokens, h, k, block.query)
+    q = linear(h, block.query)
+    y = tokens + linear(attend(q, k, v, encoder.num_heads, bias, watch), block.out)
+    return y + feed_forward(y, block, encoder)
+
+
+def feed_forward(y: Tensor, block: Block, encoder: Encoder) -> Tensor:
+    hidden = activate(linear(normalise(y, encoder.eps), block.up), encoder.activation)
+    return linear(hidden, block.down)
+
+
+def pool(
+    tokens: Tensor,
+    weights: Weights,
+    architecture: Architecture,
+    merger: Merger | None,
+    watch: Watcher | None,
+) -> Tensor:
+    encoder, prefix = architecture.encoder, architecture.prefix_tokens
+    tokens = optional_norm(tokens, weights.final_norm, encoder.eps)
+    if read := TOKENS_READ.get(architecture.pooling):
+        return tokens[:, :read].flatten(1)
+    patches = tokens[:, prefix:]
+    if architecture.pooling == Pooling.ATTENTION:
+        block, probe = weights.pool, weights.probe
+        assert block is not None and probe is not None
+        q = linear(probe, block.query).expand(tokens.shape[0], -1, -1)
+        k, v = linear(patches, block.key), linear(patches, block.value)
+        bias = merger.size_bias(prefix) if merger else None
+        y = linear(attend(q, k, v, encoder.num_heads, bias, watch), block.out)
+        return (y + feed_forward(y, block, encoder))[:, 0]
+    mean = merger.mean(patches) if merger else patches.mean(1)
+    return mean if architecture.pooling == Pooling.MEAN else torch.cat([tokens[:, 0], mean], -1)
+
+
+def normalise_pixels(pixels: Tensor, preprocessing: Preprocessing, dtype: torch.dtype) -> Tensor:
+    """8-bit (N, H, W, C) to the model's (N, C, H, W). Floats are in that form already."""
+    if pixels.is_floating_point():
+        return pixels.to(dtype)
+    mean, std = (
+        torch.tensor(values, dtype=dtype).to(pixels.device, non_blocking=True)[:, None, None]
+        for values in (preprocessing.mean, preprocessing.std)
+    )
+    return (pixels.permute(0, 3, 1, 2).to(dtype) * preprocessing.rescale - mean) / std

@@ -1,0 +1,96 @@
+"""The weights record that every checkpoint is bent to, and its flat tensor names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`x @ weight.T + bias`. An int8 layer also has the three scales."""
+
+    weight: Tensor  # (out, in)
+    bias: Tensor | None = None
+    weight_scale: Tensor | None = None  # (out, 1)
+    input_scale: Tensor | None = None  # (in,)
+    input_shift: Tensor | None = None  # (in,)
+
+
+@dataclass(frozen=True)
+class Norm:
+    gain: Tensor
+    bias: Tensor
+
+
+@dataclass(frozen=True)
+class Block:
+    """A block's norms have no weights: loading folds them into the layers that follow."""
+
+    query: Linear
+    key: Linear
+    value: Linear
+    out: Linear
+    up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    patch: Linear
+    prefix: Tensor  # (prefix tokens, D), their positions already added
+    positions: Tensor  # (M, D)
+    blocks: tuple[Block, ...]
+    head: Linear | None = None
+    early_norm: Norm | None = None
+    final_norm: Norm | None = None
+    pool: Block | None = None
+    probe: Tensor | None = None  # (1, D), the token with which `pool` attends
+    pooled_norm: Norm | None = None
+    projection: Linear | None = None
+
+
+BLOCK_LAYERS = ("query", "key", "value", "out", "up", "down")
+
+
+def parts_named(tensors: Mapping[str, Tensor], name: str) -> Tensors:
+    """The tensors below `name`, keyed by the rest of their names."""
+    start = f"{name}."
+    return {key[len(start) :]: value for key, value in tensors.items() if key.startswith(start)}
+
+
+def linear_named(tensors: Mapping[str, Tensor], name: str) -> Linear:
+    return Linear(**parts_named(tensors, name))
+
+
+def norm_named(tensors: Mapping[str, Tensor], name: str) -> Norm | None:
+    parts = parts_named(tensors, name)
+    return Norm(**parts) if parts else None
+
+
+def block_named(tensors: Mapping[str, Tensor], name: str) -> Block:
+    parts = parts_named(tensors, name)
+    return Block(*(linear_named(parts, layer) for layer in BLOCK_LAYERS))
+
+
+def assemble(tensors: Mapping[str, Tensor], depth: int) -> Weights:
+    """Arrange flat tensors as the record. Nothing is copied, so gradients reach them."""
+
+    def optional_linear(name: str) -> Linear | None:
+        return linear_named(tensors, name) if f"{name}.weight" in tensors else None
+
+    return Weights(
+        patch=linear_named(tensors, "patch"),
+        prefix=tensors["prefix"],
+        positions=tensors["positions"],
+        blocks=tuple(block_named(tensors, f"blocks.{index}") for index in range(depth)),
+        head=optional_linear("head"),
+        early_norm=norm_named(tensors, "early_norm"),
+        final_norm=norm_named(tensors, "final_norm"),
+        pool=block_named(tensors, "pool") if "probe" in tensors else None,
+        probe=tensors.get("probe"),
+        pooled_norm=norm_named(tensors, "pooled_norm"),
+        projection=optional_linear("projection"),
+    )

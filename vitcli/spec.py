@@ -1,0 +1,187 @@
+"""Frozen records that describe a model without holding its weights."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+Size = tuple[int, int]
+"""Height, then width."""
+
+DEFAULT_MAX_PIXELS = 250_000_000
+DEFAULT_AGREEMENT = 0.97
+DEFAULT_SAMPLE = 1000
+DEFAULT_PROMPT = "This is a photo of {}."
+
+
+class Activation(StrEnum):
+    GELU = "gelu"
+    TANH_GELU = "tanh_gelu"
+    QUICK_GELU = "quick_gelu"
+    SWIGLU = "swiglu"
+
+
+class Pooling(StrEnum):
+    """Which of the final tokens make the embedding."""
+
+    CLASS_TOKEN = "class_token"
+    TWO_TOKENS = "two_tokens"
+    CLASS_TOKEN_AND_MEAN = "class_token_and_mean"
+    MEAN = "mean"
+    ATTENTION = "attention"
+
+
+class Scoring(StrEnum):
+    SOFTMAX = "softmax"
+    SIGMOID = "sigmoid"
+    RAW = "raw"
+
+
+class Resize(StrEnum):
+    STRETCH = "stretch"
+    CROP = "crop"
+    PAD = "pad"
+
+
+class Resample(StrEnum):
+    """Pillow's filters, in the order of its numbers for them."""
+
+    NEAREST = "nearest"
+    LANCZOS = "lanczos"
+    BILINEAR = "bilinear"
+    BICUBIC = "bicubic"
+    BOX = "box"
+    HAMMING = "hamming"
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+class Format(StrEnum):
+    JSONL = "jsonl"
+    JSON = "json"
+    CSV = "csv"
+    PARQUET = "parquet"
+    TABLE = "table"
+
+
+class SortBy(StrEnum):
+    LINK = "link"
+    COPY = "copy"
+    SYMLINK = "symlink"
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A stack of blocks. The defaults are those of `vit_classify`."""
+
+    width: int
+    depth: int
+    num_heads: int
+    eps: float = 1e-5
+    activation: Activation = Activation.TANH_GELU
+    causal: bool = False
+
+
+@dataclass(frozen=True)
+class Architecture:
+    encoder: Encoder
+    patch: int
+    channels: int
+    prefix_tokens: int = 1
+    """Class, distillation and register tokens, which stand before the patches."""
+    pooling: Pooling = Pooling.CLASS_TOKEN
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize in 8 bits to `resize_to`, crop or pad about the centre to `size`, then normalise."""
+
+    size: Size
+    resize_to: Size | None
+    """`None` where the checkpoint switches resizing off."""
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resize: Resize = Resize.STRETCH
+    resample: Resample = Resample.BILINEAR
+    rescale: float = 1 / 255
+    round_crop: bool = False
+    """Round an odd margin's half to even as torchvision does, where transformers floors it."""
+
+
+@dataclass(frozen=True)
+class TextTower:
+    """The text half of CLIP or SigLIP, which turns class names into a head."""
+
+    encoder: Encoder
+    length: int
+    scoring: Scoring
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One try at a picture in an optimised model."""
+
+    kept_patches: tuple[int, ...] = ()
+    """How many patch tokens leave each block; empty for no merging."""
+    min_margin: float = 0.0
+    """A picture whose two best logits are closer than this goes on to the next stage."""
+
+
+@dataclass(frozen=True)
+class KnownRegion:
+    """Where a trained model's pictures lie among embeddings. See `novelty`."""
+
+    mean: str
+    """Like the next two, base64 of little-endian float32 rows."""
+    directions: str
+    centres: str
+    min_similarity: float
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: str
+    architecture: Architecture
+    preprocessing: Preprocessing
+    embedding_width: int
+    num_classes: int = 0
+    labels: tuple[str, ...] = ()
+    scoring: Scoring = Scoring.SOFTMAX
+    precision: Precision = Precision.FLOAT32
+    text: TextTower | None = None
+    stages: tuple[Stage, ...] = ()
+    """Set by `optimize`; an exact model has none."""
+    known: KnownRegion | None = None
+    history: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What `train` and `optimize` did and measured."""
+
+    @property
+    def grid(self) -> Size:
+        height, width = self.preprocessing.size
+        return height // self.architecture.patch, width // self.architecture.patch
+
+    @property
+    def num_patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The labels, or each class's index as text where the model has none."""
+        return self.labels or tuple(map(str, range(self.num_classes)))
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What a user may say about a checkpoint. `None` leaves the checkpoint's own value."""
+
+    num_heads: int | None = None
+    channels: int | None = None
+    size: Size | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    resize: Resize | None = None
+    resample: Resample | None = None
