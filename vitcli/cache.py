@@ -1,0 +1,126 @@
+"""The on-disk cache. Whatever is wrong with it costs time and never changes an answer."""
+
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+from platformdirs import user_cache_path
+
+from vitcli.errors import OutputError, UsageError
+from vitcli.files import PARTIAL_SUFFIX, atomic_path
+
+DEFAULT_LIMIT_GB = 8.0
+HASH_DIRECTLY_BELOW = 8 << 20
+# A second write within the file system's clock tick would leave the timestamps as they are.
+SETTLED_AFTER_NS = 2_000_000_000
+ABANDONED_AFTER_S = 3600
+OWN_SUFFIXES = (".entry", ".sum", ".digest", PARTIAL_SUFFIX)
+
+log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("VITCLI_CACHE_DIR") or user_cache_path("vitcli"))
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:40]
+
+
+@cache
+def code_version() -> str:
+    """Changes with vitcli's source and torch's version, and does not import torch."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    if (torch := find_spec("torch")) and torch.origin:
+        sources.append(Path(torch.origin).with_name("version.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def content_digest(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file, remembered for as long as its inode and timestamps stay the same."""
+    stat = path.stat()
+    if stat.st_size < HASH_DIRECTLY_BELOW:
+        return content_digest(path)
+    stamp = key_of(stat.st_dev, str(stat.st_ino), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    memo = cache_folder() / f"{stamp}.digest"
+    with suppress(OSError, ValueError):
+        digest, check = memo.read_text().split()
+        if check == key_of(stamp, digest):
+            return digest
+    settled = time.time_ns() - stat.st_ctime_ns > SETTLED_AFTER_NS
+    digest = content_digest(path)
+    if settled:
+        with suppress(OSError):
+            memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            memo.write_text(f"{digest} {key_of(stamp, digest)}")
+    return digest
+
+
+def fetch(key: str) -> Path | None:
+    """The entry's file, if it is there and is what was stored."""
+    entry = cache_folder() / f"{key}.entry"
+    checksum = entry.with_suffix(".sum")
+    try:
+        if checksum.read_text() != key_of(key, file_digest(entry)):
+            return None
+    except (OSError, ValueError):
+        return None
+    with suppress(OSError):
+        os.utime(checksum)  # marks the use; touching the entry would make it be hashed again
+    return entry
+
+
+def store(key: str, write: Callable[[Path], object]) -> None:
+    entry = cache_folder() / f"{key}.entry"
+    limit = _limit_bytes()
+    try:
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with atomic_path(entry) as scratch:
+            write(scratch)
+            checksum = key_of(key, content_digest(scratch))
+        entry.with_suffix(".sum").write_text(checksum)
+        _evict(entry.parent, limit)
+    except (OSError, OutputError) as error:
+        log.info("The cache was not updated, so the next run repeats this work: %s", error)
+
+
+def _limit_bytes() -> float:
+    setting = os.environ.get("VITCLI_CACHE_GB") or DEFAULT_LIMIT_GB
+    try:
+        return float(setting) * 1e9
+    except ValueError:
+        raise UsageError(f"VITCLI_CACHE_GB is {setting!r}. Set it to a number.") from None
+
+
+def _evict(folder: Path, limit: float) -> None:
+    """Remove the least recently used entries beyond the limit, and what killed runs left."""
+    groups: dict[str, list[tuple[Path, os.stat_result]]] = {}
+    for path in folder.iterdir():
+        if path.suffix not in OWN_SUFFIXES:
+            continue
+        with suppress(FileNotFoundError):  # a parallel run may be evicting too
+            stat = path.stat()
+            if path.suffix != PARTIAL_SUFFIX:
+                groups.setdefault(path.stem, []).append((path, stat))
+            elif time.time() - stat.st_mtime > ABANDONED_AFTER_S:
+                path.unlink()
+    used = 0
+    for group in sorted(groups.values(), key=lambda files: -max(s.st_mtime for _, s in files)):
+        size = sum(max(stat.st_size, 4096) for _, stat in group)
+        if used + size <= limit:
+            used += size
+            continue
+        for path, _ in group:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Finding, decoding and preprocessing pictures. Nothing here imports torch."""

@@ -1,0 +1,207 @@
+"""From files, folders, URLs and path lists to a stream of sources, in a stable order."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from io import BufferedIOBase
+
+from PIL import Image
+
+from vitcli.errors import ImageError, UsageError
+from vitcli.images import remote
+from vitcli.images.arrays import batch_length
+from vitcli.images.formats import (
+    BATCH_SUFFIXES,
+    PICTURE_SUFFIXES,
+    RAW_SUFFIXES,
+    SIGNATURE_BYTES,
+    format_of,
+)
+from vitcli.images.sources import PAUSE, Source, describe, is_url
+
+Input = str | os.PathLike[str] | Image.Image | Source
+
+MAX_PATH_BYTES = 1 << 16
+
+
+class Discovery:
+    """One walk. `passed_over` counts, by reason, what folders held besides pictures."""
+
+    def __init__(self, excluded: Iterable[str | os.PathLike[str]] = ()) -> None:
+        self.passed_over: Counter[str] = Counter()
+        self._excluded = {os.path.realpath(path) for path in excluded}
+        self._visited: set[tuple[int, int]] = set()
+
+    def sources(self, inputs: Input | Iterable[Input]) -> Iterator[Source]:
+        if isinstance(inputs, str | os.PathLike | Image.Image | Source):
+            inputs = [inputs]
+        for index, given in enumerate(inputs):
+            if isinstance(given, Source):
+                yield given
+            elif isinstance(given, Image.Image):
+                yield _snapshot(given, index)
+            elif is_url(path := os.fsdecode(given)):
+                yield from self._url(path)
+            elif self._excluded and self._is_excluded(path):
+                self.passed_over["in the output folder"] += 1
+            elif os.path.isdir(path):
+                yield from self._walk(path)
+            elif path.lower().endswith(BATCH_SUFFIXES):
+                try:
+                    yield from _rows(path)
+                except ImageError as error:
+                    yield Source(path, error=str(error))
+            else:
+                yield Source(path)
+
+    def _is_excluded(self, path: str) -> bool:
+        # A sorted picture may be a link to an original, so only its folder is resolved.
+        folder = os.path.realpath(path if os.path.isdir(path) else os.path.dirname(path))
+        return any(f"{folder}{os.sep}".startswith(f"{top}{os.sep}") for top in self._excluded)
+
+    def _walk(self, top: str) -> Iterator[Source]:
+        stack = [self._open_folder(top)]
+        while stack:
+            entry = next(stack[-1], None)
+            if entry is None:
+                stack.pop()
+            elif isinstance(entry, Source):
+                yield entry
+            else:
+                stack.append(self._open_folder(entry))
+
+    def _open_folder(self, folder: str) -> Iterator[Source | str]:
+        """A folder's sources and the paths of its subfolders, by name."""
+        try:
+            status = os.stat(folder)
+            if self._excluded and self._is_excluded(folder):
+                return
+            if (status.st_dev, status.st_ino) in self._visited and status.st_ino:
+                self.passed_over["folder already read"] += 1
+                return
+            self._visited.add((status.st_dev, status.st_ino))
+            names, unusual = [], set()
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    names.append(entry.name)
+                    if not entry.is_file(follow_symlinks=False):
+                        unusual.add(entry.name)
+        except OSError as error:
+            yield _unreadable_folder(folder, error)
+            return
+        names.sort()
+        for name in names:
+            path = os.path.join(folder, name)
+            if name.startswith("."):
+                self.passed_over["hidden"] += 1
+                continue
+            try:
+                mode = os.stat(path).st_mode if name in unusual else stat.S_IFREG
+            except OSError:  # a broken link may have led to a picture or to a folder of them
+                yield Source(path)
+                continue
+            if stat.S_ISDIR(mode):
+                yield path
+            elif stat.S_ISREG(mode):
+                yield from self._file(path)
+            else:
+                self.passed_over["not a regular file"] += 1
+
+    def _file(self, path: str) -> Iterator[Source]:
+        suffix = os.path.splitext(path)[1].lower()
+        if suffix in RAW_SUFFIXES:
+            self.passed_over["camera raw"] += 1
+        elif suffix in BATCH_SUFFIXES and not is_url(path):
+            try:
+                yield from _rows(path)
+            except ImageError:
+                self.passed_over["not a tensor batch"] += 1
+        elif suffix in PICTURE_SUFFIXES or _may_be_picture(path):
+            yield Source(path)
+        else:
+            self.passed_over["not a picture"] += 1
+
+    def _url(self, url: str) -> Iterator[Source]:
+        is_picture = os.path.splitext(url)[1].lower() in PICTURE_SUFFIXES
+        try:
+            is_folder = not is_picture and remote.is_folder(url)
+        except OSError as error:
+            yield _unreadable_folder(url, error)
+            return
+        yield from self._remote_folder(url) if is_folder else [Source(url)]
+
+    def _remote_folder(self, url: str) -> Iterator[Source]:
+        try:
+            entries = remote.list_folder(url)
+        except OSError as error:
+            yield _unreadable_folder(url, error)
+            return
+        for name, is_folder in entries:
+            child = f"{url.rstrip('/')}/{name}"
+            if name.startswith("."):
+                self.passed_over["hidden"] += 1
+            else:
+                yield from self._remote_folder(child) if is_folder else self._file(child)
+
+
+def describe_passed_over(counts: Counter[str]) -> str:
+    reasons = ", ".join(f"{count} {reason}" for reason, count in counts.most_common())
+    return f"Passed over {counts.total()} ({reasons})." if counts else ""
+
+
+def read_paths(stream: BufferedIOBase, null: bool = False) -> Iterator[str | Source]:
+    """Paths as they arrive, with a pause wherever the next read might wait."""
+    separator, rest, is_start = b"\0" if null else b"\n", b"", True
+    while True:
+        chunk = stream.read1(1 << 20)
+        if is_start:
+            _refuse_other_content(chunk, null)
+            chunk, is_start = chunk.removeprefix(b"\xef\xbb\xbf"), False
+        *lines, rest = (rest + (chunk or separator)).split(separator)
+        if len(rest) > MAX_PATH_BYTES:
+            raise UsageError("stdin: a path is over 64 KiB long. Check the use of --null.")
+        for line in lines:
+            if line.strip():
+                yield os.fsdecode(line if null else line.removesuffix(b"\r"))
+        if not chunk:
+            return
+        yield PAUSE
+
+
+def _refuse_other_content(start: bytes, null: bool) -> None:
+    if format_of(start[:SIGNATURE_BYTES]):
+        raise UsageError("stdin: holds a picture, but `-` reads paths. Use /dev/stdin instead.")
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise UsageError("stdin: is UTF-16 text. Save the list as UTF-8.")
+    if not null and b"\0" in start:
+        raise UsageError("stdin: holds NUL bytes. Add --null for `find -print0`, or use UTF-8.")
+
+
+def _rows(path: str) -> Iterator[Source]:
+    return (Source(path, row) for row in range(batch_length(path)))
+
+
+def _may_be_picture(path: str) -> bool:
+    try:
+        if is_url(path):
+            return format_of(remote.first_bytes(path)) is not None
+        with open(path, "rb", buffering=0) as file:
+            return format_of(file.read(SIGNATURE_BYTES)) is not None
+    except OSError:
+        return True  # nobody can tell, so it gets an error record
+
+
+def _unreadable_folder(path: str, error: OSError) -> Source:
+    return Source(
+        path, error=f"cannot be listed: {describe(error)}. Check the path and its rights."
+    )
+
+
+def _snapshot(image: Image.Image, index: int) -> Source:
+    """Copy now: the caller may close the picture, or seek to another frame, before its turn."""
+    name = os.fsdecode(getattr(image, "filename", "") or f"<image {index}>")
+    try:
+        return Source(name, image=image.copy())
+    except (OSError, ValueError) as error:
+        return Source(name, error=f"cannot be decoded: {describe(error)}. Open it again.")

@@ -1,0 +1,107 @@
+"""From a source to what the model takes: resized 8-bit pixels, or a tensor as it is."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from vitcli.errors import ImageError
+from vitcli.images.arrays import read_row
+from vitcli.images.colour import over_white
+from vitcli.images.decoding import Picture, decode
+from vitcli.images.sources import Source
+from vitcli.spec import DEFAULT_MAX_PIXELS, ModelSpec, Preprocessing, Resize, Size
+
+Pixels = NDArray[Any]
+"""uint8 (H, W, C) from a picture, or floats (C, H, W) from a tensor batch."""
+
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+# Past this many times the crop's area, only the part that the crop keeps is resized.
+MAX_RESIZED_AREA = 16
+# A reduced JPEG keeps this many times the resized side, so that the filter still does the work.
+DRAFT_MARGIN = 1.5
+
+
+@dataclass(frozen=True)
+class Loader:
+    spec: ModelSpec
+    max_pixels: int = DEFAULT_MAX_PIXELS
+    fast_decode: bool = False
+
+    def load(self, source: Source) -> Pixels:
+        preprocessing, channels = self.spec.preprocessing, self.spec.architecture.channels
+        if source.row is not None:
+            return read_row(source.path, source.row, (channels, *preprocessing.size))
+        if channels not in MODES and source.error is None:
+            raise ImageError(f"cannot fill the model's {channels} channels. Use a .npy batch.")
+        at_least = None
+        if self.fast_decode and preprocessing.resize_to:
+            at_least = round(max(preprocessing.resize_to) * DRAFT_MARGIN)
+        with decode(source, self.max_pixels, at_least) as picture:
+            fitted = _fit(
+                _in_channels(picture, channels), (picture.height, picture.width), preprocessing
+            )
+            if fitted.mode != MODES[channels]:  # grey is widened after resizing, which is cheaper
+                fitted = fitted.convert(MODES[channels])
+            return np.frombuffer(fitted.tobytes(), np.uint8).reshape(*preprocessing.size, channels)
+
+
+def thumbnail(source: Source, side: int, max_pixels: int = DEFAULT_MAX_PIXELS) -> Image.Image:
+    with decode(source, max_pixels, side) as picture:
+        small = over_white(picture.colours, picture.alpha).convert("RGB")
+    small.thumbnail((side, side))
+    return small
+
+
+def _in_channels(picture: Picture, channels: int) -> Image.Image:
+    if channels in (2, 4):
+        image = picture.colours.convert(MODES[channels - 1])
+        image.putalpha(picture.alpha or 255)
+        return image
+    image = over_white(picture.colours, picture.alpha)
+    return image.convert("L") if channels == 1 and image.mode != "L" else image
+
+
+def _fit(image: Image.Image, original: Size, preprocessing: Preprocessing) -> Image.Image:
+    height, width = preprocessing.size
+    resample = Image.Resampling[preprocessing.resample.name]
+    resized_height, resized_width = _resized(original, preprocessing)
+    top = _offset(resized_height - height, preprocessing.round_crop)
+    left = _offset(resized_width - width, preprocessing.round_crop)
+    if resized_height * resized_width > MAX_RESIZED_AREA * height * width and min(top, left) >= 0:
+        across, down = image.width / resized_width, image.height / resized_height
+        right, bottom = (left + width) * across, (top + height) * down
+        box = left * across, top * down, min(right, image.width), min(bottom, image.height)
+        if preprocessing.resize_to:
+            return image.resize((width, height), resample, box)
+    if image.size != (resized_width, resized_height):
+        image = image.resize((resized_width, resized_height), resample)
+    if image.size == (width, height):
+        return image
+    return image.crop((left, top, left + width, top + height))  # black beyond the edges
+
+
+def _resized(original: Size, preprocessing: Preprocessing) -> Size:
+    height, width = original
+    if preprocessing.resize_to is None:
+        if preprocessing.resize == Resize.STRETCH and original != preprocessing.size:
+            raise ImageError(
+                f"is {height}x{width}, and this checkpoint does not resize pictures. Pass --resize."
+            )
+        return original
+    box_height, box_width = preprocessing.resize_to
+    if preprocessing.resize == Resize.STRETCH:
+        return box_height, box_width
+    is_wider = width * box_height >= height * box_width
+    covers = preprocessing.resize == Resize.CROP
+    # transformers and torchvision truncate the long side; timm rounds it for an oblong target.
+    whole = int if covers and box_height == box_width else round
+    if is_wider == covers:
+        return box_height, max(1, whole(box_height * width / height))
+    return max(1, whole(box_width * height / width)), box_width
+
+
+def _offset(margin: int, rounds: bool) -> int:
+    return round(margin / 2) if rounds and margin > 0 else margin // 2

@@ -1,0 +1,84 @@
+"""One input on its way to the model."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import io
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, BinaryIO, Final
+
+from vitcli.errors import ImageError
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+MAX_PIPED_BYTES = 1 << 30
+URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    path: str
+    """A file or URL; for a picture in memory, only its name."""
+    row: int | None = None
+    """Which picture of a tensor batch."""
+    image: Image.Image | None = None
+    error: str | None = None
+    """Set where finding the input already failed."""
+
+    @property
+    def name(self) -> str:
+        """The `path` of its record."""
+        return self.path if self.row is None else f"{self.path}[{self.row}]"
+
+
+PAUSE: Final = Source("")
+"""Stands in a stream where the next input may be long in coming: answer the earlier ones first."""
+
+
+def is_url(path: str) -> bool:
+    return URL.match(path) is not None
+
+
+def describe(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def open_bytes(path: str) -> BinaryIO:
+    """A seekable stream of a file, a pipe or a URL."""
+    try:
+        if is_url(path):
+            from vitcli.images.remote import download
+
+            return io.BytesIO(download(path))
+        # Opening a FIFO that nobody writes to would otherwise wait for ever.
+        no_wait = getattr(os, "O_NONBLOCK", 0)
+        file = open(path, "rb", opener=lambda p, flags: os.open(p, flags | no_wait))  # noqa: SIM115
+        mode = os.fstat(file.fileno()).st_mode
+        if stat.S_ISREG(mode):
+            return file
+        with file:
+            if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+                raise OSError(errno.EINVAL, "It is a device, not a file")
+            os.set_blocking(file.fileno(), True)
+            content = file.read(MAX_PIPED_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise ImageError(
+            f"cannot be read: {describe(error)}. Check the path and its rights."
+        ) from error
+    if len(content) > MAX_PIPED_BYTES:
+        raise ImageError("is over the 1 GiB limit for piped bytes. Save it and give its path.")
+    return io.BytesIO(content)
+
+
+def shard_of(sources: Iterable[Source], part: int, parts: int) -> Iterator[Source]:
+    """Part `part` (from 1) of the inputs. A name's part never depends on the other names."""
+    for source in sources:
+        digest = hashlib.blake2b(os.fsencode(os.path.normpath(source.name)), digest_size=8).digest()
+        if source is PAUSE or int.from_bytes(digest, "big") % parts == part - 1:
+            yield source
