@@ -1,0 +1,73 @@
+"""From what the user typed to a weights file on disk."""
+
+import os
+import re
+from pathlib import Path
+
+from vitcli.checkpoints.checkpoint import COMPANIONS
+from vitcli.checkpoints.tensor_files import PICKLE_SUFFIXES, shards_of
+from vitcli.errors import WeightsError
+
+# In the order that transformers tries them.
+WEIGHTS_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+WEIGHTS_PATTERNS = (
+    ("model.safetensors", "model-*.safetensors"),
+    ("pytorch_model.bin", "pytorch_model-*.bin"),
+)
+HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
+
+
+def locate(name: str) -> Path:
+    path = Path(name).expanduser()
+    if os.path.isdir(path):
+        if found := _weights_in(path):
+            return found
+        raise WeightsError(
+            f"{path}: holds none of {', '.join(WEIGHTS_NAMES)}. Name the file itself."
+        )
+    if os.path.exists(path):
+        return path
+    on_hub = HUB_NAME.fullmatch(name)
+    if on_hub is None or path.suffix in (".safetensors", ".json", *PICKLE_SUFFIXES):
+        raise WeightsError(
+            f"{name}: no such file or folder. Check the path, or give a hub name such as "
+            "google/vit-base-patch16-224."
+        )
+    return _from_hub(*on_hub.groups())
+
+
+def _weights_in(folder: Path) -> Path | None:
+    return next((folder / name for name in WEIGHTS_NAMES if (folder / name).exists()), None)
+
+
+def _whole_weights_in(folder: Path) -> Path | None:
+    present = (folder / name for name in WEIGHTS_NAMES if (folder / name).exists())
+    return next((path for path in present if all(map(Path.exists, shards_of(path)))), None)
+
+
+def _from_hub(repository: str, revision: str | None) -> Path:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        # A model that is here whole is used without asking the hub about it.
+        config = try_to_load_from_cache(repository, "config.json", revision=revision)
+        if isinstance(config, str) and (found := _whole_weights_in(Path(config).parent)):
+            return found
+        # Small files first, so that weights on disk mean an unbroken download.
+        for patterns in (COMPANIONS, *WEIGHTS_PATTERNS):
+            folder = snapshot_download(repository, revision=revision, allow_patterns=list(patterns))
+            if patterns != COMPANIONS and (found := _whole_weights_in(Path(folder))):
+                return found
+    except Exception as error:  # the hub's client raises errors of several libraries
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise WeightsError(
+            f"{repository}: is not a local path and could not be downloaded ({cause}). "
+            "Check the name and the network; a private model needs `hf auth login`."
+        ) from error
+    raise WeightsError(f"{repository}: has none of {', '.join(WEIGHTS_NAMES)}. Choose another.")

@@ -1,0 +1,81 @@
+"""Classes named in words, as a linear head over the image embedding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vitcli import cache
+from vitcli.checkpoints.checkpoint import Checkpoint, TextSource
+from vitcli.errors import UsageError
+from vitcli.spec import TextTower
+from vitcli.vectors import Vectors, dot_rows, fetch_vectors, store_vectors, unit_length
+
+TEXTS_AT_ONCE = 32
+MAX_CACHED_TEXTS = 20_000
+MAX_TEXTS = 1_000_000
+SCALE_AND_BIAS = "\0scale and bias"
+
+
+@dataclass(frozen=True)
+class TextHead:
+    """Applied after the engine, so other classes need no other compiled model."""
+
+    weight: Vectors  # (classes, width)
+    bias: float
+
+    def logits(self, embedding: Vectors) -> Vectors:
+        return dot_rows(self.weight, unit_length(embedding)) + np.float32(self.bias)
+
+
+def text_head(checkpoint: Checkpoint, classes: Sequence[str], prompts: Sequence[str]) -> TextHead:
+    tower, source = checkpoint.spec.text, checkpoint.text
+    if tower is None or source is None:
+        raise UsageError(
+            f"{checkpoint.name}: has no text model, so it cannot take classes in words. Use CLIP "
+            "or SigLIP, such as google/siglip-base-patch16-224; --labels renames a head's classes."
+        )
+    if lacking := [prompt for prompt in prompts if "{}" not in prompt]:
+        raise UsageError(f"prompt {lacking[0]!r} has no {{}}. Put {{}} where the class goes.")
+    if not all(name.strip() for name in classes) or len(classes) * len(prompts) > MAX_TEXTS:
+        raise UsageError(f"A class is empty, or classes times prompts is over {MAX_TEXTS:,}.")
+    texts = [prompt.replace("{}", name) for name in classes for prompt in prompts]
+    tokenizer = source.read_tokenizer()
+    key = cache.key_of("texts", checkpoint.fingerprint, tower, tokenizer, cache.code_version())
+    known = fetch_vectors(key)
+    if new := [text for text in dict.fromkeys(texts) if text not in known]:
+        if len(known) > MAX_CACHED_TEXTS:
+            known = {text: known[text] for text in known.keys() & texts}
+        known |= _encode(new, tower, source, tokenizer)
+        store_vectors(key, known)
+    scale, bias = known[SCALE_AND_BIAS]
+    by_class = np.stack([known[text] for text in texts]).reshape(len(classes), len(prompts), -1)
+    return TextHead(unit_length(unit_length(by_class).mean(1)) * scale, float(bias))
+
+
+def _encode(
+    texts: list[str], tower: TextTower, source: TextSource, tokenizer_json: str
+) -> dict[str, Vectors]:
+    import torch
+    from tokenizers import Tokenizer
+
+    from vitcli.model.text import encode_text
+
+    tokenizer, rows = Tokenizer.from_str(tokenizer_json), []
+    for text in texts:
+        try:
+            rows.append(tokenizer.encode(text).ids)
+        except TypeError as error:
+            raise UsageError(f"class text {text!r} is not valid Unicode. Retype it.") from error
+        if len(rows[-1]) > tower.length:
+            raise UsageError(
+                f"{text[:60]!r} is over the model's {tower.length} tokens. Shorten it."
+            )
+    tensors, end_id = source.read_tensors(), tokenizer.padding["pad_id"]
+    with torch.no_grad():
+        batches = torch.tensor(rows).split(TEXTS_AT_ONCE)
+        encoded = torch.cat([encode_text(ids, tensors, tower.encoder, end_id) for ids in batches])
+    scalars = float(tensors["logit_scale"].exp()), float(tensors.get("logit_bias", 0))
+    return dict(zip(texts, encoded.numpy(), strict=True)) | {
+        SCALE_AND_BIAS: np.array(scalars, "f4")
+    }
