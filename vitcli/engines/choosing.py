@@ -1,0 +1,34 @@
+"""The fastest engine that a model, a device and the options allow."""
+
+from importlib.util import find_spec
+
+from vitcli.checkpoints import Checkpoint
+from vitcli.engines.devices import resolve_device
+from vitcli.engines.engine import Engine, EngineOptions
+from vitcli.errors import UsageError
+from vitcli.spec import Precision
+
+
+def open_engine(checkpoint: Checkpoint, options: EngineOptions, embeddings: bool) -> Engine:
+    spec = checkpoint.spec
+    for name in ("batch_size", "threads"):
+        if (value := getattr(options, name)) is not None and value < 1:
+            raise UsageError(f"{name} is {value}. Give 1 or more.")
+    precision = options.precision or spec.precision
+    if spec.stages and precision != Precision.FLOAT32:
+        raise UsageError(
+            f"{checkpoint.name}: is optimised, which fixes its precision. Drop --dtype."
+        )
+    needs_float64 = precision == Precision.FLOAT64
+    device = resolve_device(options.device, needs_float64)
+    if device.startswith("cuda"):
+        from vitcli.engines.cuda import CudaEngine
+
+        return CudaEngine(checkpoint, options, embeddings, device)
+    if device == "cpu" and options.compile and not needs_float64 and find_spec("openvino"):
+        from vitcli.engines.compiled import CompiledEngine
+
+        return CompiledEngine(checkpoint, options, embeddings)
+    from vitcli.engines.eager import EagerEngine
+
+    return EagerEngine(checkpoint, options, embeddings, device)

@@ -1,0 +1,82 @@
+"""What every engine is, and the stages of an optimised model, which all of them share."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitcli.spec import ModelSpec, Precision, Stage
+
+Array = NDArray[Any]
+
+
+class Outputs(NamedTuple):
+    logits: Array  # (N, classes); no columns without a head
+    embeddings: Array  # (N, width); may have no columns unless they were asked for
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    device: str = "auto"
+    precision: Precision | None = None
+    batch_size: int | None = None
+    threads: int | None = None
+    compile: bool = True
+    low_latency: bool = False
+    """Put every core on one picture, where there is no second one to work on."""
+
+
+class Engine(ABC):
+    """Safe to call from several threads."""
+
+    name: str
+    batch_size: int
+
+    def __init__(self, spec: ModelSpec, options: EngineOptions) -> None:
+        self.spec = spec
+        self.stages = spec.stages or (Stage(),)
+        self.precision = options.precision or spec.precision
+        self.threads = options.threads or usable_cores()
+
+    @abstractmethod
+    def run_stage(self, pixels: Array, stage: int) -> Outputs:
+        """`pixels` is uint8 (N, H, W, C), or floats (N, C, H, W) that are already normalised."""
+
+    def run(self, pixels: Array) -> Outputs:
+        outputs = self.run_stage(pixels, 0)
+        unsure = np.arange(len(pixels))
+        for index, stage in enumerate(self.stages[:-1], 1):
+            unsure = unsure[top_two_margin(outputs.logits[unsure]) < stage.min_margin]
+            if not len(unsure):
+                break
+            outputs.logits[unsure], outputs.embeddings[unsure] = self.run_stage(
+                pixels[unsure], index
+            )
+        return outputs
+
+
+def top_two_margin(logits: Array) -> Array:
+    best_two = np.partition(logits, -2, axis=1)[:, -2:]
+    return np.asarray(best_two[:, 1] - best_two[:, 0])
+
+
+def joined(parts: Sequence[Outputs]) -> Outputs:
+    return parts[0] if len(parts) == 1 else Outputs(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def batch_size_for(spec: ModelSpec, operations: float, largest: int) -> int:
+    """How many pictures make about that many multiplications, with a charge for each pixel."""
+    encoder, tokens = spec.architecture.encoder, spec.num_patches + 1
+    per_picture = (encoder.depth + 1) * tokens * encoder.width * (12 * encoder.width + 2 * tokens)
+    per_picture += 250 * spec.num_patches * spec.architecture.patch**2
+    return int(np.clip(operations // per_picture, 1, largest))

@@ -1,0 +1,10 @@
+"""OpenVINO, imported with its usage reporting switched off."""
+
+import sys
+
+# OpenVINO reports to Google Analytics on import, and uses a stub if this module is missing.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+import openvino  # noqa: E402
+
+__all__ = ["openvino"]

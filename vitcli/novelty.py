@@ -1,0 +1,73 @@
+"""Telling pictures that are unlike a model's training data.
+
+Embeddings are centred, and damped along the directions in which one class varies by itself
+(lighting, background). A picture is unknown if it then points at no class's centre.
+"""
+
+import base64
+from dataclasses import replace
+
+import numpy as np
+
+from vitcli.spec import KnownRegion
+from vitcli.vectors import Vectors, dot_rows, unit_length
+
+DAMPED_DIRECTIONS = 48
+# Damping treats this many times the mean variance as present in every direction.
+SHRINKAGE = 3.0
+KNOWN_SHARE_REJECTED = 0.05
+ROWS_AT_ONCE = 4096
+
+
+class Novelty:
+    def __init__(self, region: KnownRegion) -> None:
+        self.mean = _decode(region.mean)
+        self.directions = _decode(region.directions).reshape(-1, len(self.mean))
+        self.centres = _decode(region.centres).reshape(-1, len(self.mean))
+        self.min_similarity = region.min_similarity
+
+    def is_unknown(self, embedding: Vectors) -> bool:
+        return self.similarity(embedding) < self.min_similarity
+
+    def similarity(self, embedding: Vectors) -> float:
+        return float(dot_rows(self.centres, self.direction(embedding)).max())
+
+    def direction(self, embedding: Vectors) -> Vectors:
+        centred = embedding - self.mean
+        return unit_length(
+            centred - dot_rows(self.directions.T, dot_rows(self.directions, centred))
+        )
+
+
+def within_class_axes(embeddings: Vectors, targets: Vectors) -> tuple[Vectors, Vectors]:
+    """Axes of variation within classes, as rows and largest first, and how to damp each."""
+    means = _class_sums(embeddings, targets) / np.bincount(targets)[:, None]
+    covariance = np.zeros((embeddings.shape[1],) * 2)
+    for at in range(0, len(embeddings), ROWS_AT_ONCE):
+        residuals = embeddings[at : at + ROWS_AT_ONCE] - means[targets[at : at + ROWS_AT_ONCE]]
+        covariance += residuals.T @ residuals
+    variances, axes = np.linalg.eigh(covariance)
+    floor = SHRINKAGE * variances.mean() + 1e-12
+    return axes.T[::-1], np.sqrt(floor / (variances[::-1].clip(0) + floor))
+
+
+def fit_known_region(embeddings: Vectors, targets: Vectors, held_out: Vectors) -> KnownRegion:
+    axes, factors = within_class_axes(embeddings, targets)
+    directions = (axes * np.sqrt(1 - factors)[:, None])[:DAMPED_DIRECTIONS]
+    region = KnownRegion(_encode(embeddings.mean(0)), _encode(directions), "", 0.0)
+    pointing = np.stack(list(map(Novelty(region).direction, embeddings)))
+    region = replace(region, centres=_encode(unit_length(_class_sums(pointing, targets))))
+    similarities = list(map(Novelty(region).similarity, held_out))
+    return replace(region, min_similarity=float(np.quantile(similarities, KNOWN_SHARE_REJECTED)))
+
+
+def _class_sums(rows: Vectors, targets: Vectors) -> Vectors:
+    return np.stack([rows[targets == index].sum(0, float) for index in range(targets.max() + 1)])
+
+
+def _encode(rows: Vectors) -> str:
+    return base64.b64encode(rows.astype("<f4").tobytes()).decode()
+
+
+def _decode(text: str) -> Vectors:
+    return np.frombuffer(base64.b64decode(text), "<f4")

@@ -1,0 +1,1 @@
+"""Writing results: formats, resuming, sorting and reports."""

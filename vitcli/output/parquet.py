@@ -1,0 +1,74 @@
+"""Results as Parquet, in row groups of bounded size."""
+
+import os
+from typing import Any, BinaryIO
+
+from vitcli.errors import UsageError
+from vitcli.output.records import Layout
+from vitcli.output.writers import Writer
+from vitcli.results import Result
+
+try:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+except ImportError as error:
+    raise UsageError("Parquet needs pyarrow. Install vitcli with its `parquet` extra.") from error
+
+VALUES_PER_GROUP = 1_000_000
+MAX_ROWS_PER_GROUP = 4096
+
+
+class ParquetWriter(Writer):
+    def __init__(self, stream: BinaryIO, layout: Layout, is_continued: bool = False) -> None:
+        super().__init__(stream, layout, is_continued)
+        number = pa.type_for_alias(layout.dtype)
+        best = [
+            ("index", pa.int32()),
+            ("label", pa.string()),
+            ("logit", number),
+            ("score", pa.float64()),
+        ]
+        values = (
+            ("top", pa.list_(pa.struct(best)))
+            if layout.top_k
+            else (layout.vector, pa.list_(number))
+        )
+        extras = [
+            (name, pa.bool_() if name == "unknown" else pa.string()) for name in layout.extras
+        ]
+        self.schema = pa.schema(
+            [
+                ("path", pa.string()),
+                values,
+                *extras,
+                ("error", pa.string()),
+                ("path_bytes", pa.binary()),
+            ]
+        )
+        self.file = pq.ParquetWriter(stream, self.schema)
+        self.rows: list[dict[str, Any]] = []
+        self.group_size = min(MAX_ROWS_PER_GROUP, VALUES_PER_GROUP // layout.length + 1)
+
+    def write(self, result: Result) -> None:
+        # Parquet's strings are UTF-8, so a name that is not also goes in as bytes.
+        record = {
+            key: value.encode(errors="backslashreplace").decode()
+            if isinstance(value, str)
+            else value
+            for key, value in self.layout.record(result).items()
+        }
+        if record["path"] != result.path:
+            record["path_bytes"] = os.fsencode(result.path)
+        self.rows.append(record)
+        if len(self.rows) >= self.group_size:
+            self._write_group()
+
+    def close(self) -> None:
+        self._write_group()
+        self.file.close()
+        super().close()
+
+    def _write_group(self) -> None:
+        rows, self.rows = self.rows, []
+        if rows:
+            self.file.write_table(pa.Table.from_pylist(rows, self.schema))

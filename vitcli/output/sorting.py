@@ -1,0 +1,145 @@
+"""Filing pictures into one folder for each class. Nothing is moved, changed or overwritten."""
+
+import filecmp
+import hashlib
+import os
+import re
+import shutil
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from vitcli.errors import ImageError
+from vitcli.files import atomic_path, is_same_file, writing
+from vitcli.images.sources import is_url, open_bytes
+from vitcli.output.text import UNPRINTABLE
+from vitcli.results import Result
+from vitcli.spec import SortBy
+
+UNSURE = "unsure"
+MAX_NAME_BYTES = 200
+RESERVED = re.compile(r"unsure|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+
+
+def safe_name(text: str) -> str:
+    """One visible path component that every common file system accepts."""
+    name = re.sub(r'[/\\:*?"<>|]', "_", UNPRINTABLE.sub("_", text))
+    return _shortened(name).strip(". ") or "_"
+
+
+def folder_names(labels: Sequence[str]) -> list[str]:
+    """A folder for each class. Names that would meet, in any letter case, get their index."""
+    names = [safe_name(label) for label in labels]
+    while True:
+        keys = [unicodedata.normalize("NFC", name).casefold() for name in names]
+        uses = Counter(keys)
+        clashing = [i for i, key in enumerate(keys) if uses[key] > 1 or RESERVED.fullmatch(key)]
+        if not clashing:
+            return names
+        for index in clashing:
+            names[index] = f"{names[index].replace('.', '_')} ({index})"
+
+
+class Sorter:
+    def __init__(
+        self,
+        folder: Path,
+        labels: Sequence[str],
+        sort_by: SortBy = SortBy.LINK,
+        min_score: float | None = None,
+        dry_run: bool = False,
+    ) -> None:
+        self.folder, self.sort_by, self.min_score, self.dry_run = (
+            folder,
+            sort_by,
+            min_score,
+            dry_run,
+        )
+        self.class_folders = folder_names(labels)
+        self.added = self.present = 0
+        self._owners: dict[int, int] = {}  # so that twins with one name both arrive
+
+    def file(self, result: Result) -> Result:
+        """Put the picture in its place, and return its result with `destination` set."""
+        if result.error is not None:
+            return result
+        path = result.source.path
+        if result.source.row is not None or not (is_url(path) or os.path.isfile(path)):
+            return Result(result.source, error="is not a file, so it cannot be sorted. Save it.")
+        (best,) = result.top(1)
+        is_unsure = result.unknown or (self.min_score is not None and best.score < self.min_score)
+        folder = self.folder / (UNSURE if is_unsure else self.class_folders[best.index])
+        try:
+            with writing(folder):
+                return replace(result, destination=str(self._place(path, folder)))
+        except ImageError as error:
+            return Result(result.source, error=str(error))
+
+    def _place(self, path: str, folder: Path) -> Path:
+        origin = path if is_url(path) else os.path.abspath(path)
+        for target in candidate_paths(origin, folder / os.path.basename(origin)):
+            slot = hash(str(target).casefold())
+            if self._owners.get(slot, hash(origin)) != hash(origin):
+                continue
+            if os.path.lexists(target):
+                if not _holds(target, origin):
+                    continue
+                self.present += 1
+            else:
+                try:
+                    if not self.dry_run:
+                        self._create(origin, target)
+                except FileExistsError:
+                    if not os.path.lexists(target):
+                        raise
+                    continue  # a parallel run took the name
+                self.added += 1
+            self._owners[slot] = hash(origin)
+            return target
+        raise AssertionError("the candidates never end")
+
+    def _create(self, origin: str, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if self.sort_by == SortBy.SYMLINK and not is_url(origin):
+            os.symlink(origin, target)
+            return
+        if self.sort_by == SortBy.LINK and not is_url(origin):
+            try:
+                os.link(os.path.realpath(origin), target)
+                return
+            except FileExistsError:
+                raise
+            except OSError:
+                pass  # another file system, or one without hard links
+        with open_bytes(origin) as original, atomic_path(target, replace=False) as scratch:
+            with scratch.open("wb") as copy:
+                shutil.copyfileobj(original, copy)
+            if not is_url(origin):
+                shutil.copystat(origin, scratch)
+
+
+def _shortened(name: str) -> str:
+    while len(os.fsencode(name)) > MAX_NAME_BYTES:
+        name = name[: min(len(name) - 1, MAX_NAME_BYTES)]
+    return name
+
+
+def candidate_paths(origin: str, wanted: Path) -> Iterator[Path]:
+    """The wanted path, then others that depend on `origin` and so are the same next time."""
+    yield wanted
+    for attempt in count():
+        tag = hashlib.sha256(os.fsencode(f"{origin}\0{attempt}")).hexdigest()[:8]
+        yield wanted.with_name(f"{_shortened(wanted.stem)}-{tag}{wanted.suffix[:10]}")
+
+
+def _holds(target: Path, origin: str) -> bool:
+    if not target.is_file():
+        return False
+    if is_url(origin):
+        return open_bytes(origin).read() == target.read_bytes()
+    return is_same_file(origin, target) or (
+        not target.is_symlink() and filecmp.cmp(origin, target, shallow=False)
+    )

@@ -1,0 +1,57 @@
+"""Results as a table for people, printed picture by picture."""
+
+import io
+import shutil
+from typing import BinaryIO
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from vitcli.output.records import Layout
+from vitcli.output.text import printable
+from vitcli.output.writers import Writer
+from vitcli.results import Result
+
+DEFAULT_TOP_K = 3
+MAX_WIDTH = 120
+NUMBERS_SHOWN = 4
+
+
+class TableWriter(Writer):
+    def __init__(self, stream: BinaryIO, layout: Layout, is_continued: bool = False) -> None:
+        super().__init__(stream, layout, is_continued)
+        width = min(shutil.get_terminal_size().columns, MAX_WIDTH) if stream.isatty() else MAX_WIDTH
+        self.console = Console(file=io.StringIO(), force_terminal=stream.isatty(), width=width)
+
+    def encode(self, result: Result) -> bytes:
+        # Fixed shares keep the columns of separately printed rows in line.
+        of_classes = self.layout.vector == "logits"
+        table = Table(
+            Column("picture", ratio=1, overflow="fold"),
+            Column("class" if of_classes else "embedding", ratio=1, overflow="fold"),
+            *(Column(name, width=8, justify="right") for name in ("logit", "score") if of_classes),
+            box=None,
+            expand=True,
+            pad_edge=False,
+            show_header=self.is_first,
+        )
+        for index, cells in enumerate(self._rows(result)):
+            table.add_row(Text("" if index else printable(result.path), "cyan"), *cells)
+        with self.console.capture() as captured:
+            self.console.print(table)
+        return captured.get().encode()
+
+    def _rows(self, result: Result) -> list[list[Text]]:
+        if result.error is not None:
+            return [[Text(printable(result.error), "red")]]
+        if result.embedding is not None:
+            start = " ".join(f"{value:.3f}" for value in result.embedding[:NUMBERS_SHOWN])
+            return [[Text(f"{start} ... ({len(result.embedding)} values)")]]
+        rows = [[Text("unknown: unlike the training data", "yellow")]] if result.unknown else []
+        for rank, best in enumerate(result.top(self.layout.top_k or DEFAULT_TOP_K)):
+            cells = printable(best.label), f"{best.logit:.3f}", f"{best.score:.3f}"
+            rows.append([Text(cell, "dim" if rank else "bold") for cell in cells])
+        if result.destination:
+            rows.append([Text(f"-> {printable(result.destination)}", "green")])
+        return rows

@@ -1,0 +1,92 @@
+"""The way of every picture: decode, preprocess, engine, in input order and bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
+from typing import TypeVar
+
+import numpy as np
+
+from vitcli.engines import Engine, Outputs
+from vitcli.errors import ImageError
+from vitcli.images.preprocessing import Loader, Pixels
+from vitcli.images.sources import PAUSE, Source, is_url
+
+T = TypeVar("T")
+
+# A worker that waits for an object store leaves its core idle.
+REMOTE_WORKERS_PER_THREAD = 8
+# Pictures in memory wait at full size, so few of them are taken ahead.
+MAX_BATCH_PIXELS = 16_000_000
+
+Row = tuple[Source, Outputs | str]
+"""An input with its row of each output, or with the reason that it has none."""
+
+
+def run_pipeline(sources: Iterable[Source], loader: Loader, engine: Engine) -> Iterator[Row]:
+    """Each worker decodes a batch and then runs it, so one's decoding overlaps another's run."""
+
+    def process(batch: list[Source]) -> list[Row]:
+        answers: dict[int, Outputs | str] = {}
+        by_kind: dict[bool, dict[int, Pixels]] = {}
+        for index, source in enumerate(batch):
+            try:
+                pixels = loader.load(source)
+                by_kind.setdefault(source.row is None, {})[index] = pixels
+            except ImageError as error:
+                answers[index] = str(error)
+        for loaded in by_kind.values():
+            logits, embeddings = engine.run(np.stack(list(loaded.values())))
+            finite = np.asarray(np.isfinite(logits).all(1) & np.isfinite(embeddings).all(1))
+            for row, index in enumerate(loaded):
+                answers[index] = (
+                    Outputs(logits[row], embeddings[row])
+                    if finite[row]
+                    else "gives a result that is NaN or infinite. Check its values and --dtype."
+                )
+        return [(source, answers[index]) for index, source in enumerate(batch)]
+
+    return map_batches(process, sources, engine.batch_size, engine.threads)
+
+
+def map_batches(
+    process: Callable[[list[Source]], list[T]], sources: Iterable[Source], size: int, workers: int
+) -> Iterator[T]:
+    stream = iter(sources)
+    first = next((source for source in stream if source is not PAUSE), None)
+    if first is None:
+        return
+    if is_url(first.path):
+        workers *= REMOTE_WORKERS_PER_THREAD
+    pending: deque[Future[list[T]]] = deque()
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="vitcli")
+    try:
+        for batch in _batches(chain([first], stream), size, workers):
+            if batch:
+                pending.append(pool.submit(process, batch))
+            # Taking ahead keeps every worker busy while the oldest batch is a slow one.
+            ahead = 4 * workers if batch else 0
+            while pending and (len(pending) > ahead or pending[0].done()):
+                yield from pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _batches(sources: Iterable[Source], size: int, workers: int) -> Iterator[list[Source]]:
+    """Batches that grow to `size`, so that a short job also uses every worker.
+
+    An empty one stands for a pause or the end.
+    """
+    batch: list[Source] = []
+    taken = held_pixels = 0
+    for source in chain(sources, [PAUSE]):
+        if source is not PAUSE:
+            batch.append(source)
+            held_pixels += source.image.width * source.image.height if source.image else 0
+        is_full = len(batch) >= min(size, 1 + taken // workers) or held_pixels > MAX_BATCH_PIXELS
+        if batch and (is_full or source is PAUSE):
+            yield batch
+            batch, taken, held_pixels = [], taken + len(batch), 0
+        if source is PAUSE:
+            yield []
