@@ -1,0 +1,3 @@
+from vitcli.cli.main import main
+
+main()

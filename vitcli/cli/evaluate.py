@@ -1,0 +1,74 @@
+"""`vitcli eval`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from vitcli.cli import options
+from vitcli.spec import DEFAULT_MAX_PIXELS
+
+
+def evaluate(
+    context: typer.Context,
+    data: options.Data,
+    weights: options.Weights,
+    format: Annotated[
+        options.Summary | None, Option(help="Default: table on a terminal, json in a pipe.")
+    ] = None,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write a page with the mistakes.")
+    ] = None,
+    skip_unknown: Annotated[
+        bool, Option("--skip-unknown", help="Leave out classes that the model does not have.")
+    ] = False,
+    labels: options.Labels = None,
+    class_: options.Class = None,
+    classes: options.ClassesFile = None,
+    prompt: options.Prompt = None,
+    num_heads: options.NumHeads = None,
+    channels: options.Channels = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    resize: options.ResizeMode = None,
+    resample: options.ResampleFilter = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = None,
+    batch_size: options.BatchSize = None,
+    threads: options.Threads = None,
+    compile: options.Compile = True,
+    fast_decode: options.FastDecode = None,
+    max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    quiet: options.Quiet = False,
+) -> None:
+    """Measure a model on labelled pictures, and list its mistakes. Classes are matched by name.
+
+    Exit code 1: some pictures could not be read.
+
+    \b
+    Examples:
+      vitcli eval fruit/test -w fruit.safetensors --report mistakes.html
+      vitcli eval imagenet/val -w google/vit-base-patch16-224 --format json
+    """
+    from vitcli.cli.models import named_files, open_classifier
+    from vitcli.cli.terminal import print_summary, reporting
+    from vitcli.evaluate import evaluate
+    from vitcli.output.destination import check_output_path
+    from vitcli.output.evaluation import as_tables
+
+    with reporting(quiet) as progress:
+        classifier = open_classifier(context)
+        if report is not None:
+            check_output_path(report, [data, *named_files(context, classifier)])
+        evaluation = evaluate(classifier, data, skip_unknown=skip_unknown, progress=progress)
+    default = options.Summary.TABLE if sys.stdout.isatty() else options.Summary.JSON
+    print_summary(format or default, asdict(evaluation), lambda: as_tables(evaluation))
+    if report is not None:
+        from vitcli.output.report import write_report
+
+        write_report(evaluation, report)
+    raise typer.Exit(1 if evaluation.failed else 0)

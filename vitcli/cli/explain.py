@@ -1,0 +1,74 @@
+"""`vitcli explain`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from vitcli.cli import options
+from vitcli.spec import DEFAULT_MAX_PIXELS
+
+
+def explain(
+    context: typer.Context,
+    inputs: options.Inputs,
+    weights: options.Weights,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Folder for the PNGs.")],
+    target: Annotated[
+        str | None, Option(metavar="CLASS", help="A name or index to explain. Default: the best.")
+    ] = None,
+    labels: options.Labels = None,
+    class_: options.Class = None,
+    classes: options.ClassesFile = None,
+    prompt: options.Prompt = None,
+    null: options.Null = False,
+    num_heads: options.NumHeads = None,
+    channels: options.Channels = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    resize: options.ResizeMode = None,
+    resample: options.ResampleFilter = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    quiet: options.Quiet = False,
+) -> None:
+    """Draw each picture beside a heat map of what speaks for a class.
+
+    Prints a JSON line for each picture, with the file that was written.
+
+    \b
+    Examples:
+      vitcli explain cat.jpg -w google/vit-base-patch16-224 -o maps
+      vitcli explain photos -w fruit.safetensors -o maps --target banana
+    """
+    from vitcli.cli.models import open_classifier
+    from vitcli.cli.streaming import Inputs, log
+    from vitcli.cli.terminal import data_stream, reporting
+    from vitcli.errors import ImageError
+    from vitcli.explain import Explainer
+    from vitcli.files import writing
+    from vitcli.images.sources import PAUSE
+    from vitcli.output.heat_map import HeatMapFolder
+
+    found, failed = Inputs(context.params, [output]), 0
+    with reporting(quiet) as progress:
+        explainer, folder = Explainer(open_classifier(context), target), HeatMapFolder(output)
+        sources, stream = (s for s in found.sources() if s is not PAUSE), data_stream(progress)
+        progress.start("Pictures")
+        found.count_in_background(progress, lambda _: True)
+        for source in sources:
+            try:
+                explanation = explainer.explain(source)
+                record = vars(explanation.target) | {"file": str(folder.add(explanation))}
+            except ImageError as error:
+                record, failed = {"error": str(error)}, failed + 1
+            with writing("stdout"):
+                stream.write(json.dumps({"path": source.name} | record).encode() + b"\n")
+                stream.flush()
+            progress.advance()
+        log.info("%d written, %d failed. %s", folder.count, failed, found.passed_over())
+    raise typer.Exit(1 if failed else 0)

@@ -1,0 +1,65 @@
+"""The `vitcli` program."""
+
+import os
+import signal
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from vitcli import __version__
+from vitcli.cli import classify, embed, evaluate, explain, inspect, optimize, train
+from vitcli.errors import DivergedError, TargetMissedError, VitcliError
+
+# Plain help: rich's would take longer to import than all the rest.
+app = typer.Typer(
+    name="vitcli",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(classify.classify)
+app.command()(embed.embed)
+app.command()(inspect.inspect)
+app.command()(train.train)
+app.command("eval")(evaluate.evaluate)
+app.command()(optimize.optimize)
+app.command()(explain.explain)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"vitcli {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run Vision Transformers over files, folders and pipes.
+
+    \b
+    Examples:
+      vitcli classify photos -w google/vit-base-patch16-224
+      vitcli train fruit -w facebook/dinov2-small -o fruit.safetensors
+    """
+
+
+def main() -> None:
+    # numpy's idle BLAS threads would spin on the engine's cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # oddities of single files
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="vitcli")
+    except VitcliError as error:
+        from vitcli.output.text import printable
+
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, DivergedError | TargetMissedError) else 2)

@@ -1,0 +1,84 @@
+"""Which patches speak for a class: attention weighted by its gradient.
+
+After Chefer et al., "Generic Attention-model Explainability" (2021).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitcli.checkpoints.matching import ClassMatcher
+from vitcli.classifier import Classifier
+from vitcli.engines.devices import resolve_device
+from vitcli.engines.eager import true_float32
+from vitcli.engines.network import Network
+from vitcli.errors import ImageError, UsageError
+from vitcli.images.discovery import Discovery, Input
+from vitcli.model.forward import forward, normalise_pixels
+from vitcli.output.heat_map import Explanation
+from vitcli.results import Result
+from vitcli.spec import Pooling, Precision
+
+CLASSES_SHOWN = 3
+
+
+class Explainer:
+    def __init__(self, classifier: Classifier, target: str | int | None = None) -> None:
+        """`target` is a class's name or index; without it, each picture's best class."""
+        classifier.require_head()
+        if not classifier.spec.architecture.encoder.depth:
+            raise UsageError(f"{classifier.checkpoint.name}: has no blocks, so no patch matters.")
+        self.classifier, self.target = classifier, _index_of(target, classifier.labels)
+        self.device = resolve_device(classifier.options.device)
+        if classifier.options.threads:
+            torch.set_num_threads(classifier.options.threads)
+        self.network = Network(classifier.checkpoint, Precision.FLOAT32, self.device, True)
+
+    def explain(self, picture: Input) -> Explanation:
+        """An optimised model is explained without merging. Raises ImageError if unreadable."""
+        source, spec = next(Discovery().sources(picture)), self.classifier.spec
+        if source.row is not None:
+            raise ImageError("is a tensor, which cannot be drawn. Give a picture.")
+        pixels = self.classifier.loader.load(source)
+        batch = torch.tensor(pixels[None], device=self.device)
+        maps: list[Tensor] = []
+        with torch.enable_grad(), true_float32():
+            images = normalise_pixels(batch, spec.preprocessing, torch.float32).requires_grad_()
+            logits, embedding = forward(
+                images, self.network.weights, spec.architecture, watch=maps.append
+            )
+            if head := self.classifier.text_head:
+                logits = (
+                    embedding / embedding.norm() @ embedding.new_tensor(head.weight).T + head.bias
+                )
+            if not logits.isfinite().all():
+                raise ImageError("gives a result that is NaN or infinite. Check the weights.")
+            target = int(logits.argmax()) if self.target is None else self.target
+            gradients = torch.autograd.grad(logits[0, target], maps)
+        flows = [
+            (a * g).detach().clamp(min=0).mean(1)[0] for a, g in zip(maps, gradients, strict=True)
+        ]
+        prefix = spec.architecture.prefix_tokens
+        if spec.architecture.pooling == Pooling.ATTENTION:  # the pool sees only patches
+            flows[-1] = torch.nn.functional.pad(flows[-1], (prefix, 0))
+        heat = torch.stack([flow.sum(0) for flow in flows]).sum(0)[prefix:]
+        result = Result(source, logits[0].detach().cpu().numpy(), classes=self.classifier.classes)
+        ranked = result.top(len(self.classifier.labels))
+        chosen = next(prediction for prediction in ranked if prediction.index == target)
+        grid = np.asarray(heat.reshape(spec.grid).cpu())
+        return Explanation(
+            source.name, pixels, grid, spec.architecture.patch, chosen, ranked[:CLASSES_SHOWN]
+        )
+
+
+def _index_of(target: str | int | None, labels: tuple[str, ...]) -> int | None:
+    if target is None:
+        return None
+    index = ClassMatcher(labels).find(target) if isinstance(target, str) else None
+    if index is None and str(target).isdecimal() and int(target) < len(labels):
+        index = int(target)
+    if index is None:
+        raise UsageError(
+            f"--target {target}: the model has no such class. `vitcli inspect` lists them."
+        )
+    return index

@@ -1,0 +1,173 @@
+"""The one training loop: Adam, a warm-up and cosine rate, clipping and early stopping."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from vitcli.model.weights import Tensors
+from vitcli.progress import SILENT, Progress
+from vitcli.training.recipe import Schedule
+from vitcli.training.splitting import Split
+
+WARM_UP_SHARE = 0.05
+
+
+class Task(ABC):
+    """What is fitted, and to which examples."""
+
+    parameters: Tensors
+
+    def __init__(self, split: Split, balance: bool) -> None:
+        indices = {label: index for index, label in enumerate(split.classes)}
+        self.train_targets, self.validation_targets = (
+            torch.tensor([indices[example.label] for example in examples], dtype=torch.long)
+            for examples in (split.train, split.validation)
+        )
+        counts = self.train_targets.bincount(minlength=len(indices))
+        self.class_weights = counts.sum() / (len(counts) * counts) if balance else None
+
+    @abstractmethod
+    def train_logits(self, batches: list[Tensor], epoch: int) -> Iterator[Tensor]:
+        """For each batch of indices in turn, from the parameters as they are by then."""
+
+    @abstractmethod
+    def validation_logits(self) -> Tensor: ...
+
+    def rate_factor(self, name: str) -> float:
+        return 1.0
+
+
+@dataclass(frozen=True)
+class Epoch:
+    epoch: int
+    train_loss: float
+    train_accuracy: float
+    val_loss: float
+    val_accuracy: float
+
+    def __str__(self) -> str:
+        return (
+            f"Epoch {self.epoch}: loss {self.train_loss:.4f}, accuracy {self.train_accuracy:.1%}; "
+            f"validation {self.val_loss:.4f}, {self.val_accuracy:.1%}."
+        )
+
+
+@dataclass
+class State:
+    """With the parameters, all that a run needs to go on."""
+
+    best: Tensors
+    moments: Tensors = field(default_factory=dict)
+    history: list[Epoch] = field(default_factory=list)
+    """Starts with epoch 0, before any step."""
+    diverged: bool = False
+
+    @property
+    def best_epoch(self) -> Epoch:
+        return min(self.history, key=lambda epoch: epoch.val_loss)
+
+
+def fit(
+    task: Task,
+    schedule: Schedule,
+    state: State | None = None,
+    after_epoch: Callable[[State], None] = lambda _: None,
+    progress: Progress = SILENT,
+) -> State:
+    parameters = {name: tensor.requires_grad_() for name, tensor in task.parameters.items()}
+    if state is None:
+        loss, accuracy = _validate(task)
+        state = State(_copy(parameters), history=[Epoch(0, math.nan, math.nan, loss, accuracy)])
+    optimiser = _Adam(task, schedule, state.moments)
+    count = len(task.train_targets)
+    steps = math.ceil(count / schedule.batch_size)
+    for epoch in range(len(state.history), schedule.epochs + 1):
+        if epoch - 1 - state.best_epoch.epoch >= schedule.patience:
+            break
+        progress.start(
+            f"Epoch {epoch}/{schedule.epochs}, val {state.history[-1].val_accuracy:.1%}", count
+        )
+        order = np.random.default_rng([schedule.seed, epoch]).permutation(count)
+        batches = list(torch.from_numpy(order).tensor_split(steps))
+        total_loss = right = 0.0
+        for step, (logits, batch) in enumerate(
+            zip(task.train_logits(batches, epoch), batches, strict=True)
+        ):
+            targets = task.train_targets[batch].to(logits.device)
+            batch_loss = _loss(task, logits, targets, schedule.label_smoothing)
+            total_loss += batch_loss.item() * len(batch)
+            if not math.isfinite(total_loss):
+                break
+            right += (logits.argmax(1) == targets).sum().item()
+            optimiser.step(batch_loss, (epoch - 1) * steps + step + 1, schedule.epochs * steps)
+            progress.advance(len(batch))
+        loss, accuracy = _validate(task)
+        if not math.isfinite(total_loss + loss):
+            state.diverged = True
+            break
+        state.history.append(Epoch(epoch, total_loss / count, right / count, loss, accuracy))
+        if state.best_epoch.epoch == epoch:
+            state.best = _copy(parameters)
+        after_epoch(state)
+    return state
+
+
+class _Adam:
+    """AdamW. torch.optim would import its compiler, which takes longer than fitting a head."""
+
+    BETAS, EPSILON = (0.9, 0.999), 1e-8
+
+    def __init__(self, task: Task, schedule: Schedule, moments: Tensors) -> None:
+        self.parameters, self.schedule, self.moments = task.parameters, schedule, moments
+        self.factors = {name: task.rate_factor(name) for name in task.parameters}
+        for name, parameter in self.parameters.items():
+            for moment in (f"first.{name}", f"second.{name}"):
+                moments[moment] = moments.get(moment, torch.zeros_like(parameter)).to(
+                    parameter.device
+                )
+
+    def step(self, loss: Tensor, step: int, steps: int) -> None:
+        schedule, (beta1, beta2) = self.schedule, self.BETAS
+        gradients = torch.autograd.grad(
+            loss, list(self.parameters.values()), materialize_grads=True
+        )
+        warm_up = min(1.0, step / (WARM_UP_SHARE * steps))
+        rate = schedule.learning_rate * warm_up * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
+        with torch.no_grad():
+            norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
+            scale = (schedule.clip / (norm + self.EPSILON)).clamp(max=1) if schedule.clip else 1
+            for (name, parameter), gradient in zip(self.parameters.items(), gradients, strict=True):
+                gradient = gradient * scale
+                if name.endswith("weight") or name.startswith(("w_", "blocks_")):
+                    gradient.add_(parameter, alpha=schedule.l2)
+                    if schedule.l1:
+                        gradient.add_(parameter.sign(), alpha=schedule.l1)
+                    if schedule.weight_decay:
+                        parameter.mul_(1 - rate * self.factors[name] * schedule.weight_decay)
+                first = self.moments[f"first.{name}"].lerp_(gradient, 1 - beta1)
+                second = self.moments[f"second.{name}"].lerp_(gradient * gradient, 1 - beta2)
+                spread = (second / (1 - beta2**step)).sqrt_().add_(self.EPSILON)
+                parameter.sub_(first / spread * (rate * self.factors[name] / (1 - beta1**step)))
+
+
+def _loss(task: Task, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    losses = cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+    if task.class_weights is not None:
+        losses = losses * task.class_weights.to(logits.device)[targets]
+    return losses.mean()
+
+
+@torch.no_grad()
+def _validate(task: Task) -> tuple[float, float]:
+    logits, targets = task.validation_logits().cpu(), task.validation_targets
+    return _loss(task, logits, targets).item(), (logits.argmax(1) == targets).double().mean().item()
+
+
+def _copy(parameters: Tensors) -> Tensors:
+    return {name: tensor.detach().cpu().clone() for name, tensor in parameters.items()}

@@ -1,0 +1,86 @@
+"""What a run leaves beside its model: a checkpoint while it lasts, and its history."""
+
+import csv
+import io
+import json
+from dataclasses import astuple, fields
+from pathlib import Path
+
+import torch
+
+from vitcli.checkpoints.tensor_files import TensorFiles, save_tensors
+from vitcli.errors import UsageError
+from vitcli.files import atomic_path, write_atomically
+from vitcli.model.weights import Tensors, parts_named
+from vitcli.training.loop import Epoch, State
+
+FORMAT_KEY = "vitcli_training_format"
+FORMAT_VERSION = "1"
+
+
+class RunRecords:
+    def __init__(self, output: Path) -> None:
+        self.checkpoint, self.csv, self.plot = (
+            output.with_name(f"{output.stem}.{ending}")
+            for ending in ("checkpoint.safetensors", "history.csv", "history.png")
+        )
+
+    def save(self, parameters: Tensors, state: State, identity: dict[str, str]) -> None:
+        groups = {"parameters": parameters, "best": state.best, "moments": state.moments}
+        tensors = {
+            f"{group}.{k}": v for group, members in groups.items() for k, v in members.items()
+        }
+        metadata = {
+            FORMAT_KEY: FORMAT_VERSION,
+            "identity": json.dumps(identity),
+            "history": json.dumps(list(map(astuple, state.history))),
+        }
+        save_tensors(self.checkpoint, tensors, metadata)
+        self.write_csv(state.history)
+
+    def restore(self, parameters: Tensors, identity: dict[str, str]) -> State | None:
+        """Load the checkpoint, if there is one, into `parameters`."""
+        if not self.checkpoint.exists():
+            return None
+        files = TensorFiles(self.checkpoint)
+        if files.metadata.get(FORMAT_KEY) != FORMAT_VERSION:
+            raise UsageError(
+                f"{self.checkpoint}: is no checkpoint of this vitcli. Upgrade, or move it."
+            )
+        stored = json.loads(files.metadata["identity"])
+        if changed := [name for name, value in stored.items() if identity.get(name) != value]:
+            raise UsageError(
+                f"{self.checkpoint}: was made with other {', '.join(changed)}. "
+                "Repeat the first command, or delete it to start again."
+            )
+        tensors = {name: tensor.clone() for name, tensor in files.read(files.infos).items()}
+        load_into(parameters, parts_named(tensors, "parameters"))
+        history = [Epoch(*row) for row in json.loads(files.metadata["history"])]
+        return State(parts_named(tensors, "best"), parts_named(tensors, "moments"), history)
+
+    def write_csv(self, history: list[Epoch]) -> None:
+        text = io.StringIO()
+        header = [field.name for field in fields(Epoch)]
+        csv.writer(text, lineterminator="\n").writerows([header, *map(astuple, history[1:])])
+        write_atomically(self.csv, text.getvalue().encode())
+
+    def write_plot(self, history: list[Epoch]) -> None:
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(9, 3.4), layout="constrained")
+        epochs = history[1:]
+        for axes, measure in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
+            for side, label in (("train", "training"), ("val", "validation")):
+                values = [getattr(epoch, f"{side}_{measure}") for epoch in epochs]
+                axes.plot([epoch.epoch for epoch in epochs], values, ".-", label=label)
+            axes.set(xlabel="epoch", ylabel=measure)
+            axes.locator_params(axis="x", integer=True)
+            axes.legend()
+        with atomic_path(self.plot) as scratch:
+            figure.savefig(scratch, format="png", dpi=110)
+
+
+@torch.no_grad()
+def load_into(parameters: Tensors, values: Tensors) -> None:
+    for name, parameter in parameters.items():
+        parameter.copy_(values[name])
