@@ -1,6 +1,7 @@
 """The on-disk cache. Whatever is wrong with it costs time and never changes an answer."""
 
 import hashlib
+import json
 import logging
 import os
 import time
@@ -31,7 +32,7 @@ def cache_folder() -> Path:
 
 
 def key_of(*parts: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:40]
+    return hashlib.sha256(json.dumps(msgspec.to_builtins(parts)).encode()).hexdigest()[:40]
 
 
 @cache
@@ -53,7 +54,7 @@ def file_digest(path: Path) -> str:
     stat = path.stat()
     if stat.st_size < HASH_DIRECTLY_BELOW:
         return content_digest(path)
-    stamp = key_of(stat.st_dev, str(stat.st_ino), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    stamp = key_of(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     memo = cache_folder() / f"{stamp}.digest"
     with suppress(OSError, ValueError):
         digest, check = memo.read_text().split()

@@ -167,4 +167,5 @@ def _as_tuple(texts: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def _read_names(names: Names) -> tuple[str, ...]:
-    return read_labels(Path(names)) if isinstance(names, str | os.PathLike) else tuple(names)
+    listed = read_labels(Path(names)) if isinstance(names, str | os.PathLike) else names
+    return tuple(name.encode(errors="backslashreplace").decode() for name in listed)

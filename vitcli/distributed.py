@@ -4,7 +4,7 @@ import logging
 import os
 import pickle
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 from unittest import mock
@@ -25,6 +25,7 @@ CHUNKS_PER_WORKER = 8
 RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -82,7 +83,7 @@ class RayRunner:
         if not work:
             return
         with connected(self.address) as ray:
-            options, count, resources = _workers(ray.nodes(), classifier.options)
+            options, count, resources = plan_workers(ray.nodes(), classifier.options)
             checkpoint = classifier.checkpoint
             name = (
                 os.path.abspath(checkpoint.name)
@@ -132,7 +133,7 @@ def connected(address: str) -> Iterator[Any]:
     try:
         if is_ours:
             logging.getLogger("ray.data").setLevel(logging.ERROR)
-            with without_cloud_probe(), redirect_stdout(None):
+            with without_cloud_probe():
                 ray.init(
                     address, include_dashboard=False, log_to_driver=False, logging_level="error"
                 )
@@ -158,7 +159,7 @@ def without_cloud_probe() -> Any:
     return mock.patch("ray._private.node.Node.start_api_server")
 
 
-def _workers(
+def plan_workers(
     nodes: list[dict[str, Any]], options: EngineOptions
 ) -> tuple[EngineOptions, int, dict[str, int]]:
     """Each worker's options, their number, and what each reserves."""

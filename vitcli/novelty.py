@@ -4,7 +4,6 @@ Embeddings are centred, and damped along the directions in which one class varie
 (lighting, background). A picture is unknown if it then points at no class's centre.
 """
 
-import base64
 from dataclasses import replace
 
 import numpy as np
@@ -21,9 +20,9 @@ ROWS_AT_ONCE = 4096
 
 class Novelty:
     def __init__(self, region: KnownRegion) -> None:
-        self.mean = _decode(region.mean)
-        self.directions = _decode(region.directions).reshape(-1, len(self.mean))
-        self.centres = _decode(region.centres).reshape(-1, len(self.mean))
+        self.mean = np.frombuffer(region.mean, "<f4")
+        self.directions = np.frombuffer(region.directions, "<f4").reshape(-1, len(self.mean))
+        self.centres = np.frombuffer(region.centres, "<f4").reshape(-1, len(self.mean))
         self.min_similarity = region.min_similarity
 
     def is_unknown(self, embedding: Vectors) -> bool:
@@ -54,7 +53,7 @@ def within_class_axes(embeddings: Vectors, targets: Vectors) -> tuple[Vectors, V
 def fit_known_region(embeddings: Vectors, targets: Vectors, held_out: Vectors) -> KnownRegion:
     axes, factors = within_class_axes(embeddings, targets)
     directions = (axes * np.sqrt(1 - factors)[:, None])[:DAMPED_DIRECTIONS]
-    region = KnownRegion(_encode(embeddings.mean(0)), _encode(directions), "", 0.0)
+    region = KnownRegion(_encode(embeddings.mean(0)), _encode(directions), b"", 0.0)
     pointing = np.stack(list(map(Novelty(region).direction, embeddings)))
     region = replace(region, centres=_encode(unit_length(_class_sums(pointing, targets))))
     similarities = list(map(Novelty(region).similarity, held_out))
@@ -65,9 +64,5 @@ def _class_sums(rows: Vectors, targets: Vectors) -> Vectors:
     return np.stack([rows[targets == index].sum(0, float) for index in range(targets.max() + 1)])
 
 
-def _encode(rows: Vectors) -> str:
-    return base64.b64encode(rows.astype("<f4").tobytes()).decode()
-
-
-def _decode(text: str) -> Vectors:
-    return np.frombuffer(base64.b64decode(text), "<f4")
+def _encode(rows: Vectors) -> bytes:
+    return rows.astype("<f4").tobytes()

@@ -135,11 +135,16 @@ class Stage:
 class KnownRegion:
     """Where a trained model's pictures lie among embeddings. See `novelty`."""
 
-    mean: str
-    """Like the next two, base64 of little-endian float32 rows."""
-    directions: str
-    centres: str
+    mean: bytes
+    """Like the next two, little-endian float32 rows."""
+    directions: bytes
+    centres: bytes
     min_similarity: float
+
+    def __post_init__(self) -> None:
+        row = len(self.mean)
+        if not row or row % 4 or len(self.directions) % row or len(self.centres) % row:
+            raise ValueError("its rows differ in length")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
@@ -42,6 +43,8 @@ class _Settings:
         self.origins: dict[str, str] = {}
 
     def stored(self, key: str, parse: Callable[[str], T]) -> T | None:
+        # transformers' spellings, such as image_size, must not be passed over in silence.
+        key = key if key in self.files.metadata else f"image_{key}"
         if key not in self.files.metadata:
             return None
         try:
@@ -136,8 +139,8 @@ def read_five_tensor(name: str, files: TensorFiles, overrides: Overrides) -> Che
         num_classes=num_classes,
         labels=labels or (),
         precision=Precision.FLOAT64 if is_double else Precision.FLOAT32,
-        known=settings.stored("known", lambda text: msgspec.json.decode(text, type=KnownRegion)),
-        history=settings.stored("vitcli_history", json.loads) or {},
+        known=settings.stored("vitcli_known", partial(msgspec.json.decode, type=KnownRegion)),
+        history=settings.stored("vitcli_history", _parse_history) or {},
     )
 
     def read_five_tensors() -> Tensors:
@@ -174,8 +177,12 @@ def five_tensor_metadata(spec: ModelSpec) -> dict[str, str]:
         "vitcli_history": json.dumps(spec.history),
     }
     if spec.known:
-        metadata["known"] = msgspec.json.encode(spec.known).decode()
+        metadata["vitcli_known"] = msgspec.json.encode(spec.known).decode()
     return metadata
+
+
+def _parse_history(text: str) -> dict[str, dict[str, Any]]:
+    return msgspec.json.decode(text, type=dict[str, dict[str, Any]])
 
 
 def _patch_side(patch_values: int, channels: int) -> int:

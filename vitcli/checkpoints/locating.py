@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from vitcli.checkpoints.checkpoint import COMPANIONS
-from vitcli.checkpoints.tensor_files import PICKLE_SUFFIXES, shards_of
+from vitcli.checkpoints.tensor_files import PICKLE_SUFFIXES, read_json, shards_of
 from vitcli.errors import WeightsError
 
 # In the order that transformers tries them.
@@ -50,6 +50,15 @@ def _whole_weights_in(folder: Path) -> Path | None:
     return next((path for path in present if all(map(Path.exists, shards_of(path)))), None)
 
 
+def _has_companions(folder: Path) -> bool:
+    """Another library may have fetched only the files that it needed."""
+    config = read_json(folder / "config.json")
+    needed = [] if "architecture" in config else ["*processor_config.json"]
+    if config.get("architectures") in (["CLIPModel"], ["SiglipModel"]):
+        needed += ["tokenizer.json", "tokenizer_config.json"]
+    return all(any(folder.glob(pattern)) for pattern in needed)
+
+
 def _from_hub(repository: str, revision: str | None) -> Path:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import snapshot_download, try_to_load_from_cache
@@ -57,9 +66,9 @@ def _from_hub(repository: str, revision: str | None) -> Path:
     try:
         # A model that is here whole is used without asking the hub about it.
         config = try_to_load_from_cache(repository, "config.json", revision=revision)
-        if isinstance(config, str) and (found := _whole_weights_in(Path(config).parent)):
+        found = _whole_weights_in(Path(config).parent) if isinstance(config, str) else None
+        if found and _has_companions(found.parent):
             return found
-        # Small files first, so that weights on disk mean an unbroken download.
         for patterns in (COMPANIONS, *WEIGHTS_PATTERNS):
             folder = snapshot_download(repository, revision=revision, allow_patterns=list(patterns))
             if patterns != COMPANIONS and (found := _whole_weights_in(Path(folder))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,16 +39,22 @@ def save_native(path: Path, spec: ModelSpec, tensors: Tensors, text: TextSource 
         "spec": msgspec.json.encode(spec).decode(),
         "shapes": msgspec.json.encode(shapes).decode(),
     }
-    save_tensors(path, tensors, metadata)
+    save_tensors(path, tensors, metadata | {"checksum": _checksum(metadata)})
+
+
+def _checksum(metadata: dict[str, str]) -> str:
+    return hashlib.sha256((metadata["spec"] + metadata["shapes"]).encode()).hexdigest()
 
 
 def read_native(name: str, files: TensorFiles, overrides: Overrides) -> Checkpoint:
     if (version := files.metadata[FORMAT_KEY]) != FORMAT_VERSION:
         raise WeightsError(f"{files.path}: is in format {version!r}. Upgrade vitcli to read it.")
     try:
+        if files.metadata["checksum"] != _checksum(files.metadata):
+            raise ValueError("its checksum differs")
         spec = msgspec.json.decode(files.metadata["spec"], type=ModelSpec)
         shapes = msgspec.json.decode(files.metadata["shapes"], type=dict[str, tuple[int, ...]])
-    except (KeyError, msgspec.DecodeError) as error:
+    except (KeyError, ValueError) as error:
         raise WeightsError(
             f"{files.path}: its metadata is damaged ({error}). Remake it."
         ) from error

@@ -66,7 +66,7 @@ def _encode(
         try:
             rows.append(tokenizer.encode(text).ids)
         except TypeError as error:
-            raise UsageError(f"class text {text!r} is not valid Unicode. Retype it.") from error
+            raise UsageError(f"text {text!r} is not valid Unicode. Retype it.") from error
         if len(rows[-1]) > tower.length:
             raise UsageError(
                 f"{text[:60]!r} is over the model's {tower.length} tokens. Shorten it."

@@ -71,8 +71,9 @@ def classify(
       vitcli classify photos -w google/siglip-base-patch16-224 \\
         --class "a receipt" --class "a dog" --sort-into sorted
     """
-    from vitcli.cli.streaming import Inputs, log, open_for_streaming, stream_records
-    from vitcli.cli.terminal import reporting
+    from vitcli.cli.inputs import Inputs
+    from vitcli.cli.streaming import open_for_streaming, stream_records
+    from vitcli.cli.terminal import log, reporting
     from vitcli.images.sources import Source
     from vitcli.output.records import Layout
     from vitcli.results import Result

@@ -45,7 +45,8 @@ def embed(
       vitcli embed photos -w facebook/dinov2-small -o photos.parquet
       vitcli embed photos -w google/siglip-base-patch16-224 --normalize
     """
-    from vitcli.cli.streaming import Inputs, open_for_streaming, stream_records
+    from vitcli.cli.inputs import Inputs
+    from vitcli.cli.streaming import open_for_streaming, stream_records
     from vitcli.cli.terminal import reporting
     from vitcli.output.records import Layout
 

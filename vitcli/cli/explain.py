@@ -45,16 +45,18 @@ def explain(
       vitcli explain cat.jpg -w google/vit-base-patch16-224 -o maps
       vitcli explain photos -w fruit.safetensors -o maps --target banana
     """
+    from vitcli.cli.inputs import Inputs
     from vitcli.cli.models import open_classifier
-    from vitcli.cli.streaming import Inputs, log
-    from vitcli.cli.terminal import data_stream, reporting
+    from vitcli.cli.terminal import data_stream, log, reporting
     from vitcli.errors import ImageError
     from vitcli.explain import Explainer
     from vitcli.files import writing
     from vitcli.images.sources import PAUSE
     from vitcli.output.heat_map import HeatMapFolder
 
-    found, failed = Inputs(context.params, [output]), 0
+    # Earlier maps are not input, unless the user's own pictures lie in that folder.
+    holds_inputs = any(Path(name).resolve().is_relative_to(output.resolve()) for name in inputs)
+    found, failed = Inputs(context.params, [] if holds_inputs else [output]), 0
     with reporting(quiet) as progress:
         explainer, folder = Explainer(open_classifier(context), target), HeatMapFolder(output)
         sources, stream = (s for s in found.sources() if s is not PAUSE), data_stream(progress)

@@ -61,5 +61,5 @@ def main() -> None:
     except VitcliError as error:
         from vitcli.output.text import printable
 
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {printable(str(error)).rstrip()}", file=sys.stderr)
         sys.exit(1 if isinstance(error, DivergedError | TargetMissedError) else 2)

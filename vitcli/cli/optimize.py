@@ -50,9 +50,9 @@ def optimize(
       vitcli optimize photos -w google/vit-base-patch16-224 -o fast.safetensors
       vitcli classify archive -w fast.safetensors -o results.jsonl
     """
+    from vitcli.cli.inputs import Inputs
     from vitcli.cli.models import open_classifier
-    from vitcli.cli.streaming import Inputs, log
-    from vitcli.cli.terminal import print_summary, reporting
+    from vitcli.cli.terminal import log, print_summary, reporting
     from vitcli.optimize import optimize
     from vitcli.output.description import as_table
     from vitcli.output.destination import check_output_path

@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.progress import Progress as RichProgress
 
+log = logging.getLogger("vitcli")
+
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time: under a live bar, rich stands in for it.
-        print(printable(record.getMessage()), file=sys.stderr)
+        print(printable(record.getMessage()).rstrip(), file=sys.stderr)
 
 
 class Bar(Progress):
@@ -63,9 +65,8 @@ class _AboveBar(io.RawIOBase):
 @contextmanager
 def reporting(quiet: bool, bar: bool = True) -> Iterator[Progress]:
     """Send the package's notes to stderr, and yield a bar if stderr is a terminal."""
-    logger = logging.getLogger("vitcli")
-    logger.handlers, logger.propagate = [_Notes()], False
-    logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    log.handlers, log.propagate = [_Notes()], False
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
     if quiet:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if quiet or not bar or not sys.stderr.isatty():

@@ -1,6 +1,5 @@
 """`vitcli train`."""
 
-import logging
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
@@ -11,8 +10,6 @@ from typer import Option
 from vitcli.cli import options
 from vitcli.errors import UsageError
 from vitcli.spec import DEFAULT_MAX_PIXELS, Precision
-
-log = logging.getLogger(__name__)
 
 
 def train(
@@ -90,7 +87,7 @@ def train(
         raise UsageError(f"--unfreeze is {unfreeze!r}. Give a number of blocks, or `all`.")
 
     from vitcli.cli.models import open_classifier
-    from vitcli.cli.terminal import print_summary, reporting
+    from vitcli.cli.terminal import log, print_summary, reporting
     from vitcli.output.description import as_table
     from vitcli.training import Recipe, Scratch, train
 

@@ -34,7 +34,10 @@ class CompiledEngine(Engine):
 
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, embeddings: bool) -> None:
         super().__init__(checkpoint.spec, options)
-        self.batch_size = options.batch_size or batch_size_for(self.spec, 4e8, 64)
+        # The graph's shape is fixed and a short batch pays for all of it, so it stays small.
+        fastest = batch_size_for(self.spec, 4e8, 64)
+        self.batch_size = options.batch_size or fastest
+        self._rows = min(self.batch_size, fastest)
         self._checkpoint = checkpoint
         self._embeddings = embeddings or checkpoint.read_five_tensors is None
         self._core = openvino.Core()
@@ -63,8 +66,8 @@ class CompiledEngine(Engine):
         idle = self._idle_requests(pixels.dtype == np.uint8, stage)
         request, parts, classes = idle.get(), [], self.spec.num_classes
         try:
-            for start in range(0, len(pixels), self.batch_size):
-                batch = pixels[start : start + self.batch_size]
+            for start in range(0, len(pixels), self._rows):
+                batch = pixels[start : start + self._rows]
                 request.get_input_tensor().data[: len(batch)] = batch
                 rows = request.infer(share_outputs=True)[0][: len(batch)]
                 parts.append(Outputs(rows[:, :classes].copy(), rows[:, classes:].copy()))
@@ -92,7 +95,7 @@ class CompiledEngine(Engine):
             return compile_model()
         key = cache.key_of(
             self._checkpoint.fingerprint,
-            (from_pictures, kept_patches, self.batch_size, self.precision, self._embeddings),
+            (from_pictures, kept_patches, self._rows, self.precision, self._embeddings),
             (cache.code_version(), openvino.__version__),
             (
                 self._core.get_property("CPU", "FULL_DEVICE_NAME"),
@@ -115,14 +118,13 @@ class CompiledEngine(Engine):
 
         size, channels = self.spec.preprocessing.size, self.spec.architecture.channels
         shape = (*size, channels) if from_pictures else (channels, *size)
-        example = np.zeros((self.batch_size, *shape), np.uint8 if from_pictures else np.float32)
+        example = np.zeros((self._rows, *shape), np.uint8 if from_pictures else np.float32)
         try:
             graph = trace(self._network, example, kept_patches, _instructions() == "avx2")
             return self._core.compile_model(graph, "CPU", self._config)
         except (RuntimeError, MemoryError, openvino.frontend.OpConversionFailure) as error:
             raise UsageError(
-                f"{self._checkpoint.name}: could not be compiled: {error}\n"
-                "Lower --batch-size, or pass --no-compile."
+                f"{self._checkpoint.name}: could not be compiled: {error}. Pass --no-compile."
             ) from error
 
     @cached_property

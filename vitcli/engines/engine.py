@@ -18,6 +18,9 @@ class Outputs(NamedTuple):
     logits: Array  # (N, classes); no columns without a head
     embeddings: Array  # (N, width); may have no columns unless they were asked for
 
+    def rows(self, which: int | slice | Array) -> "Outputs":
+        return Outputs(self.logits[which], self.embeddings[which])
+
 
 @dataclass(frozen=True)
 class EngineOptions:

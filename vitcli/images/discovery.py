@@ -23,6 +23,8 @@ from vitcli.images.sources import PAUSE, Source, describe, is_url
 Input = str | os.PathLike[str] | Image.Image | Source
 
 MAX_PATH_BYTES = 1 << 16
+# Enough for a command line, and no growing set for a list of millions.
+MAX_NAMED_REMEMBERED = 10_000
 
 
 class Discovery:
@@ -32,6 +34,7 @@ class Discovery:
         self.passed_over: Counter[str] = Counter()
         self._excluded = {os.path.realpath(path) for path in excluded}
         self._visited: set[tuple[int, int]] = set()
+        self._named: set[str] = set()
 
     def sources(self, inputs: Input | Iterable[Input]) -> Iterator[Source]:
         if isinstance(inputs, str | os.PathLike | Image.Image | Source):
@@ -47,13 +50,17 @@ class Discovery:
                 self.passed_over["in the output folder"] += 1
             elif os.path.isdir(path):
                 yield from self._walk(path)
-            elif path.lower().endswith(BATCH_SUFFIXES):
-                try:
-                    yield from _rows(path)
-                except ImageError as error:
-                    yield Source(path, error=str(error))
-            else:
-                yield Source(path)
+            elif not self._was_walked(path):
+                if len(self._named) < MAX_NAMED_REMEMBERED:
+                    self._named.add(os.path.abspath(path))
+                yield from _named_file(path)
+
+    def _was_walked(self, path: str) -> bool:
+        """Whether a folder has given this file already, as in the output of a bare `find`."""
+        if not self._visited or os.path.basename(path).startswith(".") or not os.path.isfile(path):
+            return False
+        folder = os.stat(os.path.dirname(path) or ".")
+        return (folder.st_dev, folder.st_ino) in self._visited and any(Discovery()._file(path))
 
     def _is_excluded(self, path: str) -> bool:
         # A sorted picture may be a link to an original, so only its folder is resolved.
@@ -103,6 +110,8 @@ class Discovery:
                 continue
             if stat.S_ISDIR(mode):
                 yield path
+            elif self._named and os.path.abspath(path) in self._named:
+                continue
             elif stat.S_ISREG(mode):
                 yield from self._file(path)
             else:
@@ -176,6 +185,13 @@ def _refuse_other_content(start: bytes, null: bool) -> None:
         raise UsageError("stdin: is UTF-16 text. Save the list as UTF-8.")
     if not null and b"\0" in start:
         raise UsageError("stdin: holds NUL bytes. Add --null for `find -print0`, or use UTF-8.")
+
+
+def _named_file(path: str) -> Iterable[Source]:
+    try:
+        return _rows(path) if path.lower().endswith(BATCH_SUFFIXES) else [Source(path)]
+    except ImageError as error:
+        return [Source(path, error=str(error))]
 
 
 def _rows(path: str) -> Iterator[Source]:

@@ -52,8 +52,10 @@ def is_folder(url: str) -> bool:
 def list_folder(url: str) -> list[tuple[str, bool]]:
     """Each entry's name and whether it is a folder, sorted by name."""
     own_path = _locate(url)[1].rstrip("/")
-    return sorted(
+    # A set, because some servers repeat a folder on each page of a listing.
+    entries = {
         (path.rpartition("/")[2], entry["type"] == "directory")
         for entry in _call(url, "ls", detail=True)
         if (path := entry["name"].rstrip("/")) != own_path
-    )
+    }
+    return sorted(entries)

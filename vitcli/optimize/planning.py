@@ -14,7 +14,8 @@ from vitcli.vectors import unit_length
 
 Z_95 = 1.96
 CLASSES_SIMULATED = 8
-NEIGHBOURS = 7
+NEIGHBOURHOOD = 15
+TRIED_IN_FULL, CLEAR_CASES_PER_TRY = 160, 4
 MAX_STAGES = 3
 # Each stage is one more model to load and hold, so it has to earn that.
 COST_OF_A_STAGE = 1.03
@@ -68,12 +69,31 @@ def distortion(outputs: Outputs, exact: Outputs) -> float:
     if not has_classes(exact):
         return 1 - float(agreement_by_picture(outputs, exact).mean())
     best = np.argsort(-exact.logits, 1)[:, :5]
-    errors = np.take_along_axis(outputs.logits[: len(best)] - exact.logits, best, 1)
+    errors = np.take_along_axis(outputs.logits - exact.logits, best, 1)
     return float(np.abs(errors - errors.mean(1, keepdims=True)).mean())
 
 
-def plans(trials: list[Trial], exact: Outputs) -> Iterator[Plan]:
-    """Each trial alone and, for a classifier, each chain that re-runs close calls."""
+def telling_pictures(exact: Outputs) -> tuple[Array, Array]:
+    """The pictures worth trying schedules on, and the share of all pictures that each stands for.
+
+    Clear cases rarely change class, so a few of them stand for the rest. Closest calls come first.
+    """
+    count = len(exact.logits)
+    if not has_classes(exact):
+        chosen = np.arange(min(count, TRIED_IN_FULL))
+        return chosen, np.full(len(chosen), 1 / len(chosen))
+    order, in_full = np.argsort(top_two_margin(exact.logits)), max(TRIED_IN_FULL, count // 3)
+    places = np.concatenate(
+        [np.arange(min(in_full, count)), np.arange(in_full, count, CLEAR_CASES_PER_TRY)]
+    )
+    return order[places], np.diff(places, append=count) / count
+
+
+def plans(trials: list[Trial], exact: Outputs, weights: Array) -> Iterator[Plan]:
+    """Each trial alone and, for a classifier, each chain that re-runs close calls.
+
+    The rows and `weights` are those of `telling_pictures`.
+    """
     if not has_classes(exact):
         for trial in trials:
             yield Plan((Stage(trial.schedule),), trial.seconds, distortion(trial.outputs, exact))
@@ -84,22 +104,23 @@ def plans(trials: list[Trial], exact: Outputs) -> Iterator[Plan]:
     def extend(
         stages: tuple[Stage, ...], cost: float, loss: float, waiting: Array, first: int
     ) -> Iterator[Plan]:
+        """`waiting` is the weight of each simulated picture that no stage has settled."""
         for index, (margin, is_wrong) in itertools.islice(enumerate(simulated), first, None):
-            schedule = trials[index].schedule
-            spent = cost + trials[index].seconds * waiting.mean()
+            schedule, spent = trials[index].schedule, cost + trials[index].seconds * waiting.sum()
             whole = (*stages, Stage(schedule))
             yield Plan(
-                whole, spent * COST_OF_A_STAGE ** len(stages), loss + (waiting & is_wrong).mean()
+                whole, spent * COST_OF_A_STAGE ** len(stages), loss + waiting[is_wrong].sum()
             )
             if len(whole) == MAX_STAGES or index == len(trials) - 1 or not waiting.any():
                 continue
-            for threshold in np.unique(np.quantile(margin[waiting], RERUN_SHARES)).tolist():
-                goes_on = waiting & (margin < threshold)
-                settled_wrong = (waiting & ~goes_on & is_wrong).mean()
+            thresholds = np.quantile(margin, RERUN_SHARES, weights=waiting, method="inverted_cdf")
+            for threshold in np.unique(thresholds).tolist():
+                goes_on = margin < threshold
+                lost = loss + waiting[is_wrong & ~goes_on].sum()
                 chain = (*stages, Stage(schedule, threshold))
-                yield from extend(chain, spent, loss + settled_wrong, goes_on, index + 1)
+                yield from extend(chain, spent, lost, waiting * goes_on, index + 1)
 
-    yield from extend((), 0.0, 0.0, np.ones(len(simulated[0][0]), bool), 0)
+    yield from extend((), 0.0, 0.0, weights.repeat(NEIGHBOURHOOD) / NEIGHBOURHOOD, 0)
 
 
 def _simulate(logits: Array, exact: Array) -> tuple[Array, Array]:
@@ -108,15 +129,14 @@ def _simulate(logits: Array, exact: Array) -> tuple[Array, Array]:
     A few hundred pictures hold only a dozen disagreements, too few to set thresholds by. Errors
     depend on how close a call is, so they are shared among pictures of similar exact margin.
     """
-    order = np.argsort(top_two_margin(exact))
-    logits, exact = np.nan_to_num(logits[order]), exact[order]
+    logits = np.nan_to_num(logits)
     ranked = np.argsort(-exact, 1, kind="stable")
     exact, logits = (np.take_along_axis(values, ranked, 1) for values in (exact, logits))
     last = min(CLASSES_SIMULATED, exact.shape[1]) - 1
     logits[:, last] = logits[:, last:].max(1)  # stands for all the remaining classes
     exact, errors = exact[:, : last + 1], (logits - exact)[:, : last + 1]
     neighbours = np.lib.stride_tricks.sliding_window_view(
-        np.pad(np.arange(len(exact)), NEIGHBOURS, "symmetric"), 2 * NEIGHBOURS + 1
+        np.pad(np.arange(len(exact)), NEIGHBOURHOOD // 2, "symmetric"), NEIGHBOURHOOD
     )
     mixed = (exact[:, None] + errors[neighbours]).reshape(-1, last + 1)
     return top_two_margin(mixed), mixed.argmax(1) != 0

@@ -1,6 +1,5 @@
 """Token-merging schedules of a given shape and cost."""
 
-import itertools
 from dataclasses import dataclass
 
 from vitcli.spec import ModelSpec
@@ -14,12 +13,12 @@ MERGES = 6
 @dataclass(frozen=True)
 class Shape:
     start: float
-    """The share of the depth at which merging begins."""
+    """The share of the depth at which merging may begin; a high cost puts it off."""
     decay: float
     """The share of patches that each later merge keeps."""
 
 
-SHAPES = tuple(itertools.starmap(Shape, itertools.product((1 / 12, 2 / 12, 3 / 12), (0.62, 0.8))))
+SHAPES = (Shape(1 / 12, 0.62), *(Shape(2 / 12, decay) for decay in (0.52, 0.62, 0.75, 0.88)))
 
 
 def relative_cost(schedule: Schedule, spec: ModelSpec) -> float:

@@ -27,7 +27,7 @@ def embed_examples(
 ) -> dict[str, Vectors]:
     """Embeddings by digest, without the unreadable pictures. View 0 is not augmented."""
     augmentation = (recipe.augment, recipe.seed, view) if view else None
-    place = os.fsencode(os.path.abspath(data))
+    place = os.path.abspath(data)
     key = cache.key_of("features", backbone.fingerprint, cache.code_version(), place, augmentation)
     stored = fetch_vectors(key)
     features = {e.digest: stored[e.digest] for e in examples if e.digest in stored}

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -199,7 +199,8 @@ class _Run:
         }
         if blocks:
             # Starting from a fitted head keeps its early noise from wrecking the features.
-            load_into(task.parameters, fit(task, schedule).best)
+            smoothed = replace(schedule, label_smoothing=FINE_TUNING.label_smoothing)
+            load_into(task.parameters, fit(task, smoothed).best)
             tuning = FineTuning(split, recipe, backbone.loader, self.device, self.threads)
             tuning.start(tensors, task.head, blocks)
             state = self._fit(tuning, FINE_TUNING.following(recipe), split, backbone.fingerprint)
@@ -256,8 +257,8 @@ class _Run:
         sides = [[(e.digest, e.label) for e in side] for side in (split.train, split.validation)]
         identity = {
             "starting weights": model,
+            "options": cache.key_of(self.recipe),
             "pictures": cache.key_of(sides),
-            "options": cache.key_of(asdict(self.recipe)),
         }
 
         def after_epoch(state: State) -> None:

@@ -82,9 +82,9 @@ def fit(
 ) -> State:
     parameters = {name: tensor.requires_grad_() for name, tensor in task.parameters.items()}
     if state is None:
-        loss, accuracy = _validate(task)
+        loss, accuracy = _validate(task, schedule)
         state = State(_copy(parameters), history=[Epoch(0, math.nan, math.nan, loss, accuracy)])
-    optimiser = _Adam(task, schedule, state.moments)
+    optimiser = Adam(task, schedule, state.moments)
     count = len(task.train_targets)
     steps = math.ceil(count / schedule.batch_size)
     for epoch in range(len(state.history), schedule.epochs + 1):
@@ -107,7 +107,7 @@ def fit(
             right += (logits.argmax(1) == targets).sum().item()
             optimiser.step(batch_loss, (epoch - 1) * steps + step + 1, schedule.epochs * steps)
             progress.advance(len(batch))
-        loss, accuracy = _validate(task)
+        loss, accuracy = _validate(task, schedule)
         if not math.isfinite(total_loss + loss):
             state.diverged = True
             break
@@ -118,7 +118,7 @@ def fit(
     return state
 
 
-class _Adam:
+class Adam:
     """AdamW. torch.optim would import its compiler, which takes longer than fitting a head."""
 
     BETAS, EPSILON = (0.9, 0.999), 1e-8
@@ -156,7 +156,7 @@ class _Adam:
                 parameter.sub_(first / spread * (rate * self.factors[name] / (1 - beta1**step)))
 
 
-def _loss(task: Task, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+def _loss(task: Task, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     losses = cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
     if task.class_weights is not None:
         losses = losses * task.class_weights.to(logits.device)[targets]
@@ -164,9 +164,10 @@ def _loss(task: Task, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -
 
 
 @torch.no_grad()
-def _validate(task: Task) -> tuple[float, float]:
+def _validate(task: Task, schedule: Schedule) -> tuple[float, float]:
     logits, targets = task.validation_logits().cpu(), task.validation_targets
-    return _loss(task, logits, targets).item(), (logits.argmax(1) == targets).double().mean().item()
+    loss = _loss(task, logits, targets, schedule.label_smoothing)
+    return loss.item(), (logits.argmax(1) == targets).double().mean().item()
 
 
 def _copy(parameters: Tensors) -> Tensors:

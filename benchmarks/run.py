@@ -1,0 +1,212 @@
+"""vitcli beside its peers on a CPU: run.py CASE... --photos FOLDER. See docs/benchmarks.md."""
+
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from harness import (
+    HERE,
+    VITCLI,
+    WORK,
+    compare,
+    five_tensor_file,
+    linked,
+    peer,
+    timed,
+    tiny_files,
+    twelve_megapixels,
+)
+
+BASE = "google/vit-base-patch16-224"
+TINY, SMALL = (f"timm/vit_{size}_patch16_224.augreg_in21k_ft_in1k" for size in ("tiny", "small"))
+
+
+def classify(model, *flags):
+    return [*VITCLI, "classify", "-w", model, *flags]
+
+
+def python_for(model):
+    return options.timm_python if model.startswith("timm/") else sys.executable
+
+
+def exported(form, model=BASE, *more):
+    path = WORK / model.split("/")[1] / form
+    if not path.exists():
+        timed([python_for(model), HERE / "exporting.py", form, model, path.parent, *more])
+    return path
+
+
+def exact():
+    commands = {
+        "vitcli": classify(BASE),
+        "vitcli from Python": peer("vitcli", BASE),
+        "OpenVINO": peer("openvino", exported("model.xml")),
+        "ONNX Runtime": peer("onnxruntime", exported("model.onnx")),
+        "transformers pipeline": peer("pipeline", BASE),
+    }
+    folder = linked("photos", judged[:200])
+    compare("ViT-B/16, float32", commands, folder, options.rounds, "transformers pipeline")
+
+
+def start_up():
+    from vitcli.checkpoints.locating import locate
+
+    commands = {
+        "vitcli": classify(BASE),
+        "vitcli, local folder": classify(locate(BASE).parent),
+        "vitcli from Python": peer("vitcli", BASE),
+        "OpenVINO": peer("openvino", exported("model.xml")),
+    }
+    for _ in range(2):  # a new cache entry is hashed again until its timestamps have settled
+        timed([*commands["vitcli"], judged[0]])
+        time.sleep(2)
+    compare("ViT-B/16, one picture", commands, judged[0], 9)
+    pair = [*VITCLI, "--help"], [sys.executable, "-c", "import typer, rich"]
+    runs = [[timed(command).seconds for command in pair] for _ in range(15)]
+    ours, floor = map(statistics.median, zip(*runs, strict=True))
+    print(f"\n--help: {ours:.3f} s, {ours / floor:.2f}x importing typer and rich")
+
+
+def five_tensor():
+    tiny, wide = five_tensor_file(64, 2, 32, 4, 4), five_tensor_file(384, 12, 224, 16, 6)
+    for title, model, inputs in (
+        ("D = 64, L = 2, photos", tiny, linked("all-photos", photos)),
+        ("D = 64, L = 2, 32x32 PNGs", tiny, tiny_files(20_000, 20_000)),
+        ("D = 384, L = 12, photos", wide, linked("photos", judged[:400])),
+    ):
+        commands = {"vitcli": classify(model), "plain torch": peer("plain-torch", model)}
+        compare(title, commands, inputs, options.rounds)
+
+
+def families():
+    for model, verb, count in (
+        (TINY, "classify", 500),
+        (SMALL, "classify", 300),
+        ("facebook/dinov2-small", "embed", 200),
+        ("google/siglip-base-patch16-224", "embed", 100),
+    ):
+        commands = {
+            "vitcli": [*VITCLI, verb, "-w", model],
+            "OpenVINO": peer("openvino", exported("model.xml", model)),
+            "source library": peer("source", model, python=python_for(model)),
+        }
+        compare(model, commands, linked("photos", judged[:count]), options.rounds, "source library")
+
+
+def optimised_file(name, *flags):
+    path = WORK / f"{name}.safetensors"
+    if not path.exists():
+        run = timed([*VITCLI, "optimize", linked("tuning", tuning), "-w", BASE, "-o", path, *flags])
+        print(f"\n{name}, in {run.seconds:.0f} s:\n{run.output.read_text()}", flush=True)
+    return path
+
+
+def optimised():
+    exported("model.xml"), exported("model.onnx")
+    nncf = peer("openvino-default", exported("int8.xml", BASE, linked("tuning", tuning)))
+    fast = classify(optimised_file("fast"))
+    commands = {
+        "vitcli optimize": fast,
+        "vitcli optimize --no-merge": classify(optimised_file("int8", "--no-merge")),
+        "vitcli": classify(BASE),
+        "OpenVINO + NNCF int8": nncf,
+        "ONNX Runtime int8": peer("onnxruntime", exported("int8.onnx")),
+    }
+    rows = compare("ViT-B/16, lossy", commands, linked("photos", judged), options.rounds, "vitcli")
+    (WORK / "points.json").write_text(json.dumps(rows))
+    commands = {"vitcli optimize": fast, "vitcli": classify(BASE), "OpenVINO + NNCF int8": nncf}
+    compare(
+        "ViT-B/16, 12 megapixels",
+        commands,
+        twelve_megapixels(judged[:80]),
+        options.rounds,
+        "vitcli",
+    )
+
+
+def bfloat16():
+    from vitcli.engines.runtime import openvino
+
+    if "BF16" not in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        print("\nbfloat16: not measured, since this CPU has none.")
+        return
+    commands = {
+        "vitcli --dtype bfloat16": classify(BASE, "--dtype", "bfloat16"),
+        "vitcli": classify(BASE),
+        "OpenVINO bfloat16": peer("openvino-bf16", exported("model.xml")),
+    }
+    compare("ViT-B/16, bfloat16", commands, linked("photos", judged), options.rounds, "vitcli")
+
+
+def scale():
+    command = classify(five_tensor_file(64, 2, 32, 4, 4), "--top-k", 1)
+    timed([*command, tiny_files(5000)])
+    print("\n| 32x32 PNGs | img/s | peak MB | first record after |\n|---:|---:|---:|---:|")
+    for count in (5000, 50_000, 1_000_000):
+        line = list(map(str, [*command, "--quiet", tiny_files(count)]))
+        run, started = timed(line), time.perf_counter()
+        with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            first = time.perf_counter() - started
+            process.kill()
+        print(
+            f"| {count:,} | {count / run.seconds:.0f} | {run.megabytes:.0f} | {first:.2f} s |",
+            flush=True,
+        )
+
+
+def ray():
+    """The cost of a picture once started is the slope between a short run and a long one."""
+    slopes, few, many = {}, linked("few", photos[:100]), linked("many", photos * 2)
+    timed(classify(TINY, few))
+    for name, flags in (("one process", []), ("--ray local", ["--ray", "local"])):
+        short, long = (timed(classify(TINY, folder, *flags)).seconds for folder in (few, many))
+        slopes[name] = (long - short) / (2 * len(photos) - 100)
+        print(
+            f"{name}: {1 / slopes[name]:.1f} img/s after {short - 100 * slopes[name]:.1f} s of start-up"
+        )
+    print(f"Overhead once started: {slopes['--ray local'] / slopes['one process'] - 1:.1%}")
+
+
+def explain():
+    from vitcli import Classifier
+    from vitcli.explain import Explainer
+
+    classifier = Classifier(BASE)
+    explainer, chance, drops = Explainer(classifier), np.random.default_rng(0), []
+    for explanation in map(explainer.explain, judged[::12]):
+        hot = explanation.heat > np.quantile(explanation.heat, 0.8)
+        masks = np.stack([hot, chance.permutation(hot.ravel()).reshape(hot.shape)])
+        hidden = np.where(masks.repeat(16, 1).repeat(16, 2)[..., None], 128, explanation.pixels)
+        logits = classifier.engine().run(hidden.astype(np.uint8)).logits
+        drops.append(explanation.target.logit - logits[:, explanation.target.index])
+    by_heat, by_chance = np.transpose(drops)
+    print(
+        f"\nGreying a fifth of the patches of {len(drops)} pictures lowers the logit by "
+        f"{by_heat.mean():.2f} (hottest) and {by_chance.mean():.2f} (random); the hottest lower "
+        f"it more on {(by_heat > by_chance).mean():.0%}."
+    )
+
+
+CASES = [exact, start_up, five_tensor, families, optimised, bfloat16, scale, ray, explain]
+
+if __name__ == "__main__":
+    names = {case.__name__.replace("_", "-"): case for case in CASES}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=[*names, "all"])
+    parser.add_argument("--photos", type=Path, required=True, help="about 1,000 JPEG photographs")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--timm-python", default=HERE.parent / ".venv-timm/bin/python")
+    options = parser.parse_args()
+    photos = sorted(options.photos.glob("*.jpg"))
+    # Calibration and search see one half; speed and agreement are judged on the other.
+    tuning, judged = photos[::2], photos[1::2]
+    for name in names if "all" in options.cases else options.cases:
+        names[name]()
+        shutil.rmtree(WORK / "output", ignore_errors=True)

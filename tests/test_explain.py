@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from PIL import Image
+from support import DATA, close, needs_data, noise_picture
+from tiny_checkpoints import save
+
+from vitcli import Classifier
+from vitcli.explain import Explainer
+
+
+def test_writes_a_png_for_each_picture(cli, model, photos, tmp_path):
+    (folder, paths), maps = photos, tmp_path / "maps"
+    noise_picture().save(folder / "b" / "a.png")
+    (folder / "broken.png").write_bytes(b"")
+    for _ in range(2):
+        run = cli("explain", folder, "-w", model, "-o", maps)
+        assert run.code == 1 and len(list(maps.iterdir())) == 7
+    assert Image.open(run.records[0]["file"]).format == "PNG"
+    close(run.records[0]["logit"], model.expected(paths[0]).max())
+    chosen = cli("explain", paths[0], "-w", model, "-o", maps, "--target", 3).ok().records[0]
+    close(chosen["logit"], model.expected(paths[0])[3])
+    cli("explain", paths[0], "-w", model, "-o", maps, "--target", "cat").refused("no such class")
+
+
+def test_never_replaces_a_picture(cli, model, photos, tmp_path):
+    (maps := tmp_path / "maps").mkdir()
+    noise_picture().save(maps / "a.png")
+    cli("explain", photos[1][0], "-w", model, "-o", maps).ok()
+    assert (
+        Image.open(maps / "a.png").size == noise_picture().size and len(list(maps.iterdir())) == 2
+    )
+
+
+@pytest.mark.parametrize("kind", ["deit distilled", "dinov2 registers", "siglip", "clip"])
+def test_each_way_of_pooling(tmp_path, kind):
+    save(kind, tmp_path)
+    words = ["a dog", "a cat"] if kind in ("siglip", "clip") else None
+    classifier = Classifier(tmp_path, classes=words, compile=False)
+    first, second = (Explainer(classifier, target).explain(noise_picture()) for target in (0, 1))
+    assert (
+        first.heat.shape == (4, 4) and first.heat.min() >= 0 and (first.heat != second.heat).any()
+    )
+    close(second.target.logit, next(classifier.classify(noise_picture())).logits[1])
+
+
+@needs_data
+@pytest.mark.downloads
+def test_hiding_hot_patches_lowers_the_logit_more_than_hiding_random_ones():
+    classifier = Classifier("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", compile=False)
+    explainer, chance, drops = Explainer(classifier), np.random.default_rng(0), []
+    for path in sorted((DATA / "imagenet").iterdir())[::84]:
+        explanation = explainer.explain(path)
+        hot = explanation.heat > np.quantile(explanation.heat, 0.8)
+        masks = hot, chance.permutation(hot.ravel()).reshape(hot.shape)
+        hidden = [
+            np.where(np.kron(m, np.ones((16, 16)))[..., None], 128, explanation.pixels)
+            for m in masks
+        ]
+        logits = classifier.engine().run(np.uint8(hidden)).logits[:, explanation.target.index]
+        drops.append(explanation.target.logit - logits)
+    by_heat, by_chance = np.mean(drops, 0)
+    assert by_heat > max(by_chance, 0) + 1
+
+
+def test_maps_may_go_beside_their_picture(cli, model, photos):
+    assert len(cli("explain", photos[1][0], "-w", model, "-o", photos[0]).ok().records) == 1

@@ -1,0 +1,90 @@
+"""The docs, the package and files from released versions."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support import ROOT, SAMPLES, close, run_process
+
+STORED = ROOT / "tests" / "stored"
+
+
+def test_command_reference_is_current():
+    made = run_process(command=[sys.executable, ROOT / "docs" / "make_reference.py"]).ok()
+    assert made.out.decode() == (ROOT / "docs" / "commands.md").read_text(), "run `make docs`"
+
+
+def test_docs_link_to_files_and_flags_that_exist():
+    reference = (ROOT / "docs" / "commands.md").read_text()
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        text = page.read_text()
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
+            assert (page.parent / target).exists(), (page.name, target)
+        for command in re.findall(r"^vitcli [^|#\n]*", text.replace("\\\n", ""), re.MULTILINE):
+            for flag in re.findall(r" (--[a-z0-9-]+)", command):
+                assert re.search(rf"{flag}\b", reference), (page.name, flag)
+
+
+def test_shell_completion():
+    asked = {"_VITCLI_COMPLETE": "complete_bash", "COMP_WORDS": "vitcli cl", "COMP_CWORD": "1"}
+    assert run_process(env=os.environ | asked).out.split() == [b"classify"]
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(tmp_path, source):
+    def run(*command):
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+
+    shutil.copytree(ROOT / "vitcli", tmp_path / "repo" / "vitcli")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, tmp_path / "repo")
+    pip = sys.executable, "-m", "pip"
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "./repo")
+        requirement = next(tmp_path.glob("*.whl"))
+    else:
+        git = "git", "-C", "repo", "-c", "user.name=test", "-c", "user.email=test@example.com"
+        for step in (["init"], ["add", "."], ["commit", "-m", "test"]):
+            run(*git, *step)
+        requirement = f"git+file://{tmp_path}/repo"
+    run(*pip, "install", "--no-deps", "--target", "site", requirement)
+    # -S leaves out the hook that makes the checkout importable.
+    paths = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    installed = run_process(
+        *("eval", SAMPLES / "digits", "-w", SAMPLES / "digits.safetensors", "--report", "r.html"),
+        command=[sys.executable, "-S", tmp_path / "site" / "bin" / "vitcli"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": paths},
+    )
+    assert installed.json["evaluated"] == 10
+    assert all(
+        (tmp_path / "site/vitcli" / name).exists()
+        for name in ("py.typed", "checkpoints/imagenet.tsv")
+    )
+
+
+@pytest.mark.parametrize("name", ["trained", "optimised"])
+def test_models_of_format_1_give_their_answers(cli, name):
+    expected = json.loads((STORED / "answers.json").read_text())[name]
+    run = cli("classify", STORED / "data", "-w", STORED / f"{name}.safetensors", "--reject-unknown")
+    close(
+        [record["logits"] for record in run.ok().records],
+        expected,
+        1e-3 if name == "trained" else 0.3,
+    )
+
+
+def test_unfinished_work_of_format_1_continues(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    run = cli("classify", "data", "-w", "trained.safetensors", "-o", "results.jsonl", "--resume")
+    assert "2 were already" in run.ok().err
+    flags = "--from-scratch", "--size", 8, "--width", 8, "--depth", 1, "--epochs", 3, "--resume"
+    assert (
+        "Resuming after epoch 1" in cli("train", "data", *flags, "-o", "run.safetensors").ok().err
+    )

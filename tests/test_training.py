@@ -1,0 +1,244 @@
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import load_file
+from support import (
+    SAMPLES,
+    close,
+    csv_rows,
+    noise_picture,
+    start_process,
+    wait_until,
+    write_classes,
+)
+from tiny_checkpoints import save
+
+from vitcli import Classifier
+from vitcli.checkpoints import open_checkpoint
+from vitcli.images.sources import Source
+from vitcli.training import loop
+from vitcli.training.augmentation import augment
+from vitcli.training.recipe import AUGMENTATIONS, Schedule
+from vitcli.training.records import RunRecords
+from vitcli.training.splitting import Example, split_examples
+
+SCRATCH = "--from-scratch", "--size", 8, "--patch", 4, "--width", 16, "--depth", 1
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    save("dinov2 backbone", folder := tmp_path_factory.mktemp("backbone"))
+    return folder
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_classes(tmp_path / "data")
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def top1_on_new_pictures(cli, output):
+    return cli("eval", write_classes(output.parent / "new", seed=1), "-w", output).json["top1"]
+
+
+def test_new_head(cli, backbone, data, output, monkeypatch):
+    command = "train", data, "-w", backbone, "-o", output, "--format", "json", "--views", 1
+    report = cli(*command).json
+    assert (report["train_pictures"], report["val_pictures"]) == (30, 6)
+    assert top1_on_new_pictures(cli, output) == 1
+    trained = Classifier(output)
+    assert trained.labels == ("blue", "green", "red")
+    close(*(next(model.embed(data)).embedding for model in (trained, Classifier(backbone))))
+    history = csv_rows(output.with_suffix(".history.csv").read_bytes())
+    assert float(history[-1]["train_loss"]) < float(history[0]["train_loss"])
+    assert Image.open(output.with_suffix(".history.png")).width > 500
+    assert cli("inspect", output, "--format", "json").json["training"] == report
+
+    (data / "red" / "0.png").rename(data / "red" / "renamed.png")
+    monkeypatch.setattr(Classifier, "engine", None)  # features must now come from the cache
+    assert cli(*command).json == report
+
+
+def test_unknowns(cli, backbone, data, output, tmp_path):
+    shutil.move(data / "blue", tmp_path / "blue")
+    cli("train", data, "-w", backbone, "-o", output).ok()
+
+    def rejected(folder):
+        run = cli("classify", folder, "-w", output, "--reject-unknown")
+        return np.mean([record["unknown"] for record in run.records])
+
+    assert rejected(tmp_path / "blue") == 1 and rejected(data) < 0.35
+    cli(
+        "classify",
+        tmp_path / "blue",
+        "-w",
+        output,
+        "--reject-unknown",
+        "--sort-into",
+        tmp_path / "s",
+    )
+    assert [path.name for path in (tmp_path / "s").iterdir()] == ["unsure"]
+
+
+@pytest.mark.parametrize(("blocks", "changed"), [("1", [False, False, True]), ("all", [True] * 3)])
+def test_unfreeze(cli, backbone, data, output, blocks, changed):
+    cli(
+        "train",
+        data,
+        "-w",
+        backbone,
+        "-o",
+        output,
+        "--unfreeze",
+        blocks,
+        "--epochs",
+        3,
+        "--lr",
+        1e-3,
+    ).ok()
+    before, after = open_checkpoint(backbone).read_tensors(), load_file(output)
+    names = "patch.weight", "blocks.1.up.weight", "blocks.2.up.weight"
+    assert [not torch.equal(before[name], after[name]) for name in names] == changed
+    assert top1_on_new_pictures(cli, output) == 1
+
+
+def test_from_scratch_writes_a_plain_five_tensor_file(cli, data, output):
+    cli("train", data, *SCRATCH, "-o", output, "--epochs", 30, "--l1", 1e-5).ok()
+    assert set(load_file(output)) == {
+        "w_proj",
+        "cls_token",
+        "pos_embed",
+        "blocks_weights",
+        "w_head",
+    }
+    assert top1_on_new_pictures(cli, output) == 1
+    assert "unknown" in cli("classify", data, "-w", output, "--reject-unknown").records[0]
+
+
+def test_killed_run_ends_like_an_unbroken_one(cli, data, output, tmp_path):
+    command = "train", data, *SCRATCH, "--epochs", 80, "--patience", 80, "--threads", 1, "-o"
+    checkpoint = RunRecords(output).checkpoint
+    with start_process(*command, output) as process:
+        wait_until(checkpoint.exists)
+        process.kill()
+    assert not output.exists()
+    cli(*command, output).refused("--resume")
+    cli(*command, output, "--resume", "--seed", 1).refused("other options")
+    assert "Resuming after epoch" in cli(*command, output, "--resume").ok().err
+    cli(*command, unbroken := tmp_path / "unbroken.safetensors").ok()
+    torch.testing.assert_close(load_file(output), load_file(unbroken), rtol=0, atol=0)
+    assert not checkpoint.exists()
+
+
+@pytest.mark.parametrize("blocks", [0, 2])
+def test_interrupted_backbone_run_resumes_exactly(cli, backbone, data, output, monkeypatch, blocks):
+    command = "train", data, "-w", backbone, "--unfreeze", blocks, "--epochs", 3, "-o", output
+    cli(*command).ok()
+    unbroken, real_save = {k: v.clone() for k, v in load_file(output).items()}, RunRecords.save
+
+    def save_and_stop(*arguments):
+        real_save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecords, "save", save_and_stop)
+        assert cli(*command).code == 130
+    assert "Resuming after epoch 1" in cli(*command, "--resume").ok().err
+    torch.testing.assert_close(load_file(output), unbroken, rtol=0, atol=0)
+
+
+def test_divergence_keeps_the_best_model(cli, data, output):
+    run = cli("train", data, *SCRATCH, "-o", output, "--lr", 1e30)
+    assert run.code == 1 and "no longer finite" in run.err
+    cli("classify", data, "-w", output).ok()
+
+
+def test_early_stopping(cli, data, output, tmp_path):
+    swapped = write_classes(tmp_path / "val", ("green", "blue", "red"), seed=1)
+    flags = "--val", swapped, "--patience", 4, "--format", "json"
+    report = cli("train", data, *SCRATCH, "-o", output, *flags).json
+    assert report["epochs"] == report["best_epoch"] + 4 < 20
+
+
+def test_bad_and_repeated_files_are_reported(cli, backbone, data, output, tmp_path):
+    (data / "red" / "broken.jpg").write_text("no picture")
+    shutil.copy(data / "red" / "0.png", data / "blue" / "twin.png")
+    shutil.copy(data / "red" / "1.png", data / "red" / "copy.png")
+    validation = write_classes(tmp_path / "val", count=2, seed=1)
+    shutil.copy(data / "green" / "0.png", validation / "green" / "leak.png")
+    run = cli("train", data, "-w", backbone, "-o", output, "--val", validation, "--format", "json")
+    assert "broken.jpg" in run.err and "twin.png (blue)" in run.err and "0.png (red)" in run.err
+    assert (run.json["train_pictures"], run.json["val_pictures"]) == (34, 7)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "--from-scratch"),
+        (["--from-scratch", "--size", 30], "--patch"),
+        (["--from-scratch", "--num-heads", 5], "--width"),
+        (["--from-scratch", "--augment", "blur"], "blur"),
+        (["--from-scratch", "--lr", "nan"], "--learning-rate"),
+        (["--from-scratch", "--unfreeze", 1], "backbone"),
+    ],
+)
+def test_bad_usage(cli, data, output, flags, words):
+    cli("train", data, "-o", output, *flags).refused(words)
+
+
+@given(st.lists(st.integers(2, 40), min_size=2, max_size=5), st.integers(0, 99))
+def test_split_is_stratified_and_independent_of_order(counts, seed):
+    examples = [
+        Example(Source(""), str(label), f"{label} {n}")
+        for label, count in enumerate(counts)
+        for n in range(count)
+    ]
+    split = split_examples("", examples, None, 0.25, seed)
+    assert split == split_examples("", examples[::-1], None, 0.25, seed)
+    assert sorted(e.digest for e in split.train + split.validation) == sorted(
+        e.digest for e in examples
+    )
+    for label, count in enumerate(counts):
+        held = sum(example.label == str(label) for example in split.validation)
+        assert 0 < held < count and abs(held - count / 4) <= 0.5
+
+
+@pytest.mark.parametrize("kind", AUGMENTATIONS)
+def test_each_augmentation_changes_pictures_and_adds_no_border(kind):
+    pixels = np.asarray(noise_picture()) // 2 + 100
+    changed = [augment(pixels, (kind,), random.Random(seed)) for seed in range(8)]
+    assert all(c.shape == pixels.shape and c.min() >= 75 for c in changed)
+    assert any((c != pixels).any() for c in changed)
+
+
+def test_optimiser_steps_like_torchs_adamw(monkeypatch):
+    monkeypatch.setattr(loop, "WARM_UP_SHARE", 1e-9)
+    ours, theirs = (torch.linspace(-1, 2, 6).requires_grad_() for _ in range(2))
+    task = type("Task", (), {"parameters": {"weight": ours}, "rate_factor": lambda *_: 1.0})()
+    adam = loop.Adam(task, Schedule(1, 1, 0.1, weight_decay=0.2, patience=1, clip=2.0), {})
+    reference = torch.optim.AdamW([theirs], 0.1, weight_decay=0.2)
+    rates = torch.optim.lr_scheduler.CosineAnnealingLR(reference, 10)
+    for step in range(1, 11):
+        adam.step(ours.pow(4).sum(), step, 10)
+        reference.zero_grad()
+        theirs.pow(4).sum().backward()
+        torch.nn.utils.clip_grad_norm_([theirs], 2.0)
+        reference.step()
+        rates.step()
+    close(ours.detach(), theirs.detach(), 1e-5)
+
+
+def test_sample_model_reads_its_held_out_digits(cli):
+    weights = SAMPLES / "digits.safetensors"
+    assert weights.stat().st_size < 1e6
+    assert cli("eval", SAMPLES / "digits", "-w", weights).json["top1"] >= 0.9
