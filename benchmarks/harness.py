@@ -77,7 +77,8 @@ def compare(title, commands, inputs, rounds=1, reference=None, warm_with=None):
     exact = runs[0][reference or first].vectors()
     print(f"\n### {title}: {count} pictures, median of {rounds}\n")
     print(
-        f"| | seconds | img/s | {first} is | peak MB | same top | largest difference |\n|---|{'---:|' * 6}"
+        f"| | seconds | img/s | {first} is | peak MB | same top | largest difference |\n"
+        f"|---|{'---:|' * 6}"
     )
     for name in commands:
         vectors, megabytes = runs[0][name].vectors(), max(run[name].megabytes for run in runs)

@@ -168,9 +168,7 @@ def ray():
     for name, flags in (("one process", []), ("--ray local", ["--ray", "local"])):
         short, long = (timed(classify(TINY, folder, *flags)).seconds for folder in (few, many))
         slopes[name] = (long - short) / (2 * len(photos) - 100)
-        print(
-            f"{name}: {1 / slopes[name]:.1f} img/s after {short - 100 * slopes[name]:.1f} s of start-up"
-        )
+        print(f"{name}: {1 / slopes[name]:.1f} img/s, {short - 100 * slopes[name]:.1f} s to start")
     print(f"Overhead once started: {slopes['--ray local'] / slopes['one process'] - 1:.1%}")
 
 

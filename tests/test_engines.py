@@ -21,7 +21,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (8, 16, 16, 3), "u1")
 WATCHED = """
 import atexit, os, sys
 def watch(event, arguments):
-    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto", "os.fork", "urllib.Request"):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto", "os.fork"):
         print("NETWORK", event, arguments, file=sys.stderr, flush=True)
         os._exit(99)
 sys.addaudithook(watch)

@@ -53,7 +53,8 @@ def test_bad_labels(cli, model, photos, tmp_path, content, cause):
     [
         "path,label\nin/a.png,café\nin/b.png,7\n",
         "in/a.png,café\nin/b.png,7",
-        "\ufeffMy list\r\n\r\nid;Class;File name\r\n1; cafe\u0301 ;in\\a.png\r\n;;\r\n2;7;in/b.png\r\n",
+        "\ufeffMy list\r\n\r\nid;Class;File name\r\n"
+        "1; cafe\u0301 ;in\\a.png\r\n;;\r\n2;7;in/b.png\r\n",
         'image\tlabel\n"in/a.png"\tcafé\nimage\tlabel\nin/b.png\t7\n',
         '[{"path": "in/a.png", "label": "café"}, {"label": 7.0, "path": "in/b.png"}]',
         '{"path": "in/a.png", "label": "café"}\n{"path": "in/b.png", "label": 7}\n',

@@ -47,7 +47,7 @@ def run_pipeline(sources: Iterable[Source], loader: Loader, engine: Engine) -> I
                 )
         return [(source, answers[index]) for index, source in enumerate(batch)]
 
-    return map_batches(process, sources, engine.batch_size, engine.threads)
+    return map_batches(process, sources, engine.batch_size, engine.workers)
 
 
 def map_batches(

@@ -59,16 +59,24 @@ def _has_companions(folder: Path) -> bool:
     return all(any(folder.glob(pattern)) for pattern in needed)
 
 
+def _downloaded(repository: str, revision: str) -> Path | None:
+    """Looks into the hub's cache itself: importing its client would slow one picture by a fifth."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    home = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    branch = home / "refs" / revision
+    folder = home / "snapshots" / (branch.read_text() if branch.is_file() else revision)
+    is_usable = (folder / "config.json").exists() and _has_companions(folder)
+    return _whole_weights_in(folder) if is_usable else None
+
+
 def _from_hub(repository: str, revision: str | None) -> Path:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
     try:
-        # A model that is here whole is used without asking the hub about it.
-        config = try_to_load_from_cache(repository, "config.json", revision=revision)
-        found = _whole_weights_in(Path(config).parent) if isinstance(config, str) else None
-        if found and _has_companions(found.parent):
+        if found := _downloaded(repository, revision or "main"):
             return found
+        from huggingface_hub import snapshot_download
+
         for patterns in (COMPANIONS, *WEIGHTS_PATTERNS):
             folder = snapshot_download(repository, revision=revision, allow_patterns=list(patterns))
             if patterns != COMPANIONS and (found := _whole_weights_in(Path(folder))):

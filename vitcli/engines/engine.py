@@ -44,6 +44,8 @@ class Engine(ABC):
         self.stages = spec.stages or (Stage(),)
         self.precision = options.precision or spec.precision
         self.threads = options.threads or usable_cores()
+        # One more than the cores decodes while the others wait for the disk or the GIL.
+        self.workers = options.threads or self.threads + 1
 
     @abstractmethod
     def run_stage(self, pixels: Array, stage: int) -> Outputs:

@@ -1,7 +1,9 @@
 """The one picture decoder: bytes in, what a viewer shows out."""
 
 import importlib
+import os
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -127,12 +129,23 @@ def _open(stream: BinaryIO) -> ImageFile.ImageFile:
     if (name := format_of(start)) is None:
         raise ImageError("is not a picture in a supported format. Convert it to JPEG or PNG.")
     _register(name)
-    if name == "PNG":  # decoding alone skips the checksums of the pixel data
-        Image.open(stream, formats=[name]).verify()
+    if name == "PNG":
+        _check_png(stream)
     image = Image.open(stream, formats=[name])
     if getattr(image, "tag_v2", {}).get(SUBFILE_TYPE, 0) & 1:
         raise ImageError("starts with a thumbnail, as camera raw files do. Export it as JPEG.")
     return image
+
+
+def _check_png(stream: BinaryIO) -> None:
+    """Pillow's decoder skips the checksums of pixel data, and its `verify` parses a file twice."""
+    end = stream.seek(0, os.SEEK_END)
+    stream.seek(8)
+    while len(header := stream.read(8)) == 8 and header[4:] != b"IEND":
+        length = int.from_bytes(header[:4])
+        checksum = zlib.crc32(stream.read(min(length, end)), zlib.crc32(header[4:]))
+        if stream.read(4) != checksum.to_bytes(4) and header[4:] == b"IDAT":
+            raise OSError("its pixel data fails the checksum")
 
 
 @cache

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from PIL import Image
 
 MAX_PIPED_BYTES = 1 << 30
+READ_WHOLE_UP_TO = 1 << 20
 URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 
 
@@ -49,6 +50,11 @@ def describe(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
+def _without_waiting(path: str, flags: int) -> int:
+    # Opening a FIFO that nobody writes to would otherwise wait for ever.
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
 def open_bytes(path: str) -> BinaryIO:
     """A seekable stream of a file, a pipe or a URL."""
     try:
@@ -56,17 +62,17 @@ def open_bytes(path: str) -> BinaryIO:
             from vitcli.images.remote import download
 
             return io.BytesIO(download(path))
-        # Opening a FIFO that nobody writes to would otherwise wait for ever.
-        no_wait = getattr(os, "O_NONBLOCK", 0)
-        file = open(path, "rb", opener=lambda p, flags: os.open(p, flags | no_wait))  # noqa: SIM115
-        mode = os.fstat(file.fileno()).st_mode
-        if stat.S_ISREG(mode):
-            return file
-        with file:
+        with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+            status = os.fstat(file.fileno())
+            mode = status.st_mode
+            if stat.S_ISREG(mode) and status.st_size > READ_WHOLE_UP_TO:
+                return open(os.dup(file.fileno()), "rb")
+            if stat.S_ISREG(mode):  # at once, since each read hands the GIL over and back
+                return io.BytesIO(file.readall())
             if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
                 raise OSError(errno.EINVAL, "It is a device, not a file")
             os.set_blocking(file.fileno(), True)
-            content = file.read(MAX_PIPED_BYTES + 1)
+            content = io.BufferedReader(file).read(MAX_PIPED_BYTES + 1)
     except (OSError, ValueError) as error:
         raise ImageError(
             f"cannot be read: {describe(error)}. Check the path and its rights."
