@@ -91,25 +91,22 @@ def test_unknowns(cli, backbone, data, output, tmp_path):
 
 
 @pytest.mark.parametrize(("blocks", "changed"), [("1", [False, False, True]), ("all", [True] * 3)])
-def test_unfreeze(cli, backbone, data, output, blocks, changed):
-    cli(
-        "train",
-        data,
-        "-w",
-        backbone,
-        "-o",
-        output,
-        "--unfreeze",
-        blocks,
-        "--epochs",
-        3,
-        "--lr",
-        1e-3,
-    ).ok()
+def test_unfreeze(cli, backbone, data, output, blocks, changed, monkeypatch):
+    # The head alone fits this data, so no later epoch would be kept.
+    monkeypatch.setattr(loop.State, "best_epoch", property(lambda state: state.history[-1]))
+    flags = "--unfreeze", blocks, "--epochs", 3, "--lr", 1e-3
+    cli("train", data, "-w", backbone, "-o", output, *flags).ok()
     before, after = open_checkpoint(backbone).read_tensors(), load_file(output)
     names = "patch.weight", "blocks.1.up.weight", "blocks.2.up.weight"
     assert [not torch.equal(before[name], after[name]) for name in names] == changed
     assert top1_on_new_pictures(cli, output) == 1
+
+
+def test_fine_tuning_that_only_harms_keeps_the_backbone(cli, backbone, data, output):
+    flags = "--unfreeze", 1, "--epochs", 1, "--lr", 0.5
+    assert "blocks stay" in cli("train", data, "-w", backbone, "-o", output, *flags).ok().err
+    before, after = open_checkpoint(backbone).read_tensors(), load_file(output)
+    assert torch.equal(before["blocks.2.up.weight"], after["blocks.2.up.weight"])
 
 
 def test_from_scratch_writes_a_plain_five_tensor_file(cli, data, output):

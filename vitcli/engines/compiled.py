@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
+import mmap
 import os
 import platform
+import sys
 import threading
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -104,13 +107,21 @@ class CompiledEngine(Engine):
             ),
         )
         if entry := cache.fetch(key):
-            with suppress(RuntimeError, OSError):
-                blob = openvino.Tensor(np.memmap(entry, mode="c"), shared_memory=True)
-                self._mapped.append(blob)
-                return self._core.import_model(blob, "CPU", self._config)
+            with suppress(RuntimeError, OSError, ValueError):
+                return self._import(entry)
         log.info("Compiling %s for this CPU. Later runs skip this.", self._checkpoint.name)
         model = compile_model()
         cache.store(key, lambda path: path.write_bytes(model.export_model().getbuffer()))
+        return model
+
+    def _import(self, entry: Path) -> Any:
+        with entry.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        blob = openvino.Tensor(np.frombuffer(pages, np.uint8), shared_memory=True)
+        self._mapped.append(blob)
+        model = self._core.import_model(blob, "CPU", self._config)
+        if sys.platform == "linux":  # most weights are repacked by now; the rest page in again
+            pages.madvise(mmap.MADV_DONTNEED)
         return model
 
     def _compile(self, from_pictures: bool, kept_patches: tuple[int, ...]) -> Any:

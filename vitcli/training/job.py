@@ -204,6 +204,8 @@ class _Run:
             tuning = FineTuning(split, recipe, backbone.loader, self.device, self.threads)
             tuning.start(tensors, task.head, blocks)
             state = self._fit(tuning, FINE_TUNING.following(recipe), split, backbone.fingerprint)
+            if not state.best_epoch.epoch:
+                log.info("No epoch beat the new head alone, so the blocks stay as they were.")
             tensors = tuning.backbone | tuning.head.folded()
             return _Fitted(spec, tensors, split, state, *self._embeddings(tuning), details)
         state = self._fit(task, schedule, split, backbone.fingerprint)
