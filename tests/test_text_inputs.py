@@ -1,9 +1,10 @@
 """Labels and labelled lists, as people save them."""
 
 import json
+import os
 
 import pytest
-from support import noise_picture
+from support import noise_picture, run_process
 
 from vitcli.checkpoints.labels import read_labels
 from vitcli.datasets import read_dataset
@@ -98,3 +99,18 @@ def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path):
         (tmp_path / split / "cat").mkdir(parents=True)
     with pytest.raises(UsageError, match="splits"):
         read_dataset(tmp_path)
+
+
+def test_labels_outside_the_locale(model, tmp_path):
+    (labels := tmp_path / "labels.txt").write_bytes("é0\né1\né2\né3\né4".encode())
+    (tmp_path / "list.csv").write_bytes("a.png,é0".encode())
+    noise_picture(0, 8, 8).save(tmp_path / "a.png")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    def run(*arguments):
+        flags = "-w", model, "--labels", labels, "--format", "table"
+        return run_process(*arguments, *flags, env=ascii_only, cwd=tmp_path).ok()
+
+    assert rb"\xe90" in run("eval", "list.csv").out
+    run("classify", "a.png", "--sort-into", "sorted")
+    assert os.listdir(bytes(tmp_path / "sorted"))[0].startswith("é".encode())

@@ -1,5 +1,6 @@
 """The `vitcli` program."""
 
+import io
 import os
 import signal
 import sys
@@ -56,6 +57,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     warnings.filterwarnings("ignore", module=r"PIL\.")  # oddities of single files
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a label's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="vitcli")
     except VitcliError as error:

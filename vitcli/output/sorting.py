@@ -27,7 +27,7 @@ RESERVED = re.compile(r"unsure|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNOREC
 def safe_name(text: str) -> str:
     """One visible path component that every common file system accepts."""
     name = re.sub(r'[/\\:*?"<>|]', "_", UNPRINTABLE.sub("_", text))
-    return _shortened(name).strip(". ") or "_"
+    return _shortened(os.fsdecode(name.encode())).strip(". ") or "_"  # UTF-8 in any locale
 
 
 def folder_names(labels: Sequence[str]) -> list[str]:
