@@ -15,6 +15,7 @@ from vitcli.checkpoints import open_checkpoint
 from vitcli.checkpoints.native import save_native
 from vitcli.engines import Outputs
 from vitcli.engines.network import Network
+from vitcli.engines.tracing import trace
 from vitcli.model.layers import linear
 from vitcli.model.weights import Linear
 from vitcli.optimize import planning, search
@@ -158,3 +159,16 @@ def test_planned_loss_predicts_new_pictures():
     assert len(plan.stages) == 2 and plan.cost < 3
     answers = np.where(np.diff(np.sort(rough)[:, -2:]) < plan.stages[0].min_margin, fine, rough)
     assert abs((answers.argmax(1) != exact.argmax(1)).mean() - plan.loss) < 0.015
+
+
+def test_only_int8_and_widening_layers_become_convolutions(tmp_path):
+    def convolution_shapes(weights):
+        network = Network(open_checkpoint(weights), Precision.FLOAT32, "cpu", True)
+        graph = trace(network, np.zeros((1, 32, 32, 3), np.uint8), (), convolve=True)
+        nodes = [node for node in graph.get_ops() if node.get_type_name() == "Convolution"]
+        return {tuple(node.input(1).get_shape())[:2] for node in nodes}
+
+    save("vit", source := tmp_path / "vit")
+    assert convolution_shapes(source) == {(40, 24)}
+    fast = int8_file(source, tmp_path / "fast.safetensors", (Stage(()),))
+    assert convolution_shapes(fast) == {(40, 24), (24, 24), (24, 40), (24, 192)}

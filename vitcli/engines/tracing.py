@@ -15,17 +15,25 @@ from vitcli.engines.runtime import openvino
 
 
 class LinearAsConvolution(TorchFunctionMode):
-    """Records each linear layer over tokens as the 1x1 convolution that it equals.
+    """Records a linear layer as the 1x1 convolution that it equals, where AVX2 runs that faster.
 
-    On AVX2, OpenVINO's int8 convolution is twice as fast as its int8 matrix product.
+    It is twice as fast in int8, and a little faster in float32 with the MLP's activation fused in.
+    Narrowing float32 convolutions are four times slower at some token counts, such as 196.
     """
+
+    _quantised: Tensor | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.fake_quantize_per_tensor_affine:
+            self._quantised = func(*args)
+            return self._quantised
         if func is not torch.nn.functional.linear or args[0].dim() != 3:
             return func(*args, **(kwargs or {}))
         tokens, weight, bias = args
+        if tokens is not self._quantised and weight.shape[0] <= weight.shape[1]:
+            return func(*args)
         row = tokens[:, None].permute(0, 3, 1, 2)  # (N, D, 1, T); no data moves
         return torch.conv2d(row, weight[:, :, None, None], bias).permute(0, 2, 3, 1)[:, 0]
 
