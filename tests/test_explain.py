@@ -22,6 +22,13 @@ def test_writes_a_png_for_each_picture(cli, model, photos, tmp_path):
     cli("explain", paths[0], "-w", model, "-o", maps, "--target", "cat").refused("no such class")
 
 
+def test_a_terminal_gets_plain_lines(cli, model, tmp_path, monkeypatch):
+    noise_picture().save(path := tmp_path / "{a}\x1b.png")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    line = cli("explain", path, "-w", model, "-o", tmp_path / "maps", "--target", 3).ok().out
+    assert rb"{a}\x1b.png: 3 (0." in line and line.endswith(b"maps/{a}_.png\n")
+
+
 def test_never_replaces_a_picture(cli, model, photos, tmp_path):
     (maps := tmp_path / "maps").mkdir()
     noise_picture().save(maps / "a.png")

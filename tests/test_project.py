@@ -7,8 +7,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
+from importlib.metadata import requires
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from support import ROOT, SAMPLES, close, run_process
 
 STORED = ROOT / "tests" / "stored"
@@ -28,6 +32,16 @@ def test_docs_link_to_files_and_flags_that_exist():
         for command in re.findall(r"^vitcli [^|#\n]*", text.replace("\\\n", ""), re.MULTILINE):
             for flag in re.findall(r" (--[a-z0-9-]+)", command):
                 assert re.search(rf"{flag}\b", reference), (page.name, flag)
+
+
+def test_users_get_no_major_version_that_transformers_keeps_from_these_tests():
+    def allow_any_later(lines):
+        plain = (r for r in map(Requirement, lines) if r.marker is None)
+        return {canonicalize_name(r.name): "9999" in r.specifier for r in plain}
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    ours, theirs = map(allow_any_later, (project["dependencies"], requires("transformers")))
+    assert [name for name in ours if ours[name] and not theirs.get(name, True)] == []
 
 
 def test_shell_completion():

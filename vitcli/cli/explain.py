@@ -1,8 +1,9 @@
 """`vitcli explain`."""
 
 import json
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -38,7 +39,7 @@ def explain(
 ) -> None:
     """Draw each picture beside a heat map of what speaks for a class.
 
-    Prints a JSON line for each picture, with the file that was written.
+    Prints a line for each picture with the file that was written, as JSON in a pipe.
 
     \b
     Examples:
@@ -57,6 +58,7 @@ def explain(
     # Earlier maps are not input, unless the user's own pictures lie in that folder.
     holds_inputs = any(Path(name).resolve().is_relative_to(output.resolve()) for name in inputs)
     found, failed = Inputs(context.params, [] if holds_inputs else [output]), 0
+    line_for = _readable if sys.stdout.isatty() else json.dumps
     with reporting(quiet) as progress:
         explainer, folder = Explainer(open_classifier(context), target), HeatMapFolder(output)
         sources, stream = (s for s in found.sources() if s is not PAUSE), data_stream(progress)
@@ -69,8 +71,15 @@ def explain(
             except ImageError as error:
                 record, failed = {"error": str(error)}, failed + 1
             with writing("stdout"):
-                stream.write(json.dumps({"path": source.name} | record).encode() + b"\n")
+                stream.write(f"{line_for({'path': source.name} | record)}\n".encode())
                 stream.flush()
             progress.advance()
         log.info("%d written, %d failed. %s", folder.count, failed, found.passed_over())
     raise typer.Exit(1 if failed else 0)
+
+
+def _readable(record: dict[str, Any]) -> str:
+    from vitcli.output.text import printable
+
+    outcome = "{error}" if "error" in record else "{label} ({score:.3f}) -> {file}"
+    return printable(f"{record['path']}: {outcome.format_map(record)}")
