@@ -77,12 +77,15 @@ def compare(title, commands, inputs, rounds=1, reference=None, warm_with=None):
     exact = runs[0][reference or first].vectors()
     print(f"\n### {title}: {count} pictures, median of {rounds}\n")
     print(
-        f"| | seconds | img/s | {first} is | peak MB | same top | largest difference |\n"
+        f"| | seconds | img/s | {first} is | peak MB | agreement | largest difference |\n"
         f"|---|{'---:|' * 6}"
     )
     for name in commands:
         vectors, megabytes = runs[0][name].vectors(), max(run[name].megabytes for run in runs)
         agreement = (vectors.argmax(1) == exact.argmax(1)).mean()
+        if "embed" in commands[first]:
+            lengths = np.linalg.norm(vectors, axis=1) * np.linalg.norm(exact, axis=1)
+            agreement = ((vectors * exact).sum(1) / lengths).mean()
         rows[name] = {"rate": count / seconds[name], "agreement": agreement}
         print(
             f"| {name} | {seconds[name]:.2f} | {count / seconds[name]:.1f} "

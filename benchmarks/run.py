@@ -24,6 +24,7 @@ from harness import (
 )
 
 BASE = "google/vit-base-patch16-224"
+DINO, SIGLIP = "facebook/dinov2-small", "google/siglip-base-patch16-224"
 TINY, SMALL = (f"timm/vit_{size}_patch16_224.augreg_in21k_ft_in1k" for size in ("tiny", "small"))
 
 
@@ -88,8 +89,8 @@ def families():
     for model, verb, count in (
         (TINY, "classify", 500),
         (SMALL, "classify", 300),
-        ("facebook/dinov2-small", "embed", 200),
-        ("google/siglip-base-patch16-224", "embed", 100),
+        (DINO, "embed", 200),
+        (SIGLIP, "embed", 100),
     ):
         commands = {
             "vitcli": [*VITCLI, verb, "-w", model],
@@ -99,10 +100,11 @@ def families():
         compare(model, commands, linked("photos", judged[:count]), options.rounds, "source library")
 
 
-def optimised_file(name, *flags):
+def optimised_file(name, *flags, model=BASE):
     path = WORK / f"{name}.safetensors"
     if not path.exists():
-        run = timed([*VITCLI, "optimize", linked("tuning", tuning), "-w", BASE, "-o", path, *flags])
+        folder = linked("tuning", tuning)
+        run = timed([*VITCLI, "optimize", folder, "-w", model, "-o", path, *flags])
         print(f"\n{name}, in {run.seconds:.0f} s:\n{run.output.read_text()}", flush=True)
     return path
 
@@ -117,6 +119,7 @@ def optimised():
         "vitcli": classify(BASE),
         "OpenVINO + NNCF int8": nncf,
         "ONNX Runtime int8": peer("onnxruntime", exported("int8.onnx")),
+        "transformers pipeline": peer("pipeline", BASE),
     }
     rows = compare("ViT-B/16, lossy", commands, linked("photos", judged), options.rounds, "vitcli")
     (WORK / "points.json").write_text(json.dumps(rows))
@@ -128,6 +131,20 @@ def optimised():
         options.rounds,
         "vitcli",
     )
+
+
+def optimised_families():
+    for model, verb, count in (
+        (SMALL, "classify", 500),
+        (DINO, "embed", 200),
+        (SIGLIP, "embed", 100),
+    ):
+        fast = optimised_file(f"fast-{model.split('/')[1]}", model=model)
+        commands = {
+            "vitcli optimize": [*VITCLI, verb, "-w", fast],
+            "OpenVINO": peer("openvino", exported("model.xml", model)),
+        }
+        compare(model, commands, linked("photos", judged[:count]), options.rounds, "OpenVINO")
 
 
 def bfloat16():
@@ -192,7 +209,18 @@ def explain():
     )
 
 
-CASES = [exact, start_up, five_tensor, families, optimised, bfloat16, scale, ray, explain]
+CASES = [
+    exact,
+    start_up,
+    five_tensor,
+    families,
+    optimised,
+    optimised_families,
+    bfloat16,
+    scale,
+    ray,
+    explain,
+]
 
 if __name__ == "__main__":
     names = {case.__name__.replace("_", "-"): case for case in CASES}

@@ -4,14 +4,17 @@ DATA holds train/ and test/ class folders. PHOTOS holds pictures of other things
 """
 
 import json
+import os
 import shutil
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 from harness import VITCLI, WORK, linked, timed
 
 BACKBONE = "facebook/dinov2-small"
+SMALL_BACKBONE = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 LEFT_OUT_EVERY = 4
 
 
@@ -34,6 +37,19 @@ def class_links(name, folders):
     for folder in folders:
         (root / folder.name).symlink_to(folder.resolve())
     return root
+
+
+def memory_at_ten_times(classes):
+    for copies in (1, 1, 10):  # the first run compiles
+        shutil.rmtree(root := WORK / "copies", ignore_errors=True)
+        for folder in classes:
+            (root / folder.name).mkdir(parents=True)
+            for path, copy in product(folder.iterdir(), range(copies)):
+                # Bytes after a picture's end make each copy a new file to the feature cache.
+                content = path.read_bytes() + os.urandom(8)
+                (root / folder.name / f"{copy}-{path.name}").write_bytes(content)
+        run = timed([*VITCLI, "train", root, "-w", SMALL_BACKBONE, "-o", root / "m.safetensors"])
+        print(f"{copies}x the data: {run.seconds:.0f} s, {run.megabytes:.0f} MB", flush=True)
 
 
 def main(data, photos):
@@ -60,6 +76,7 @@ def main(data, photos):
         run = timed([*VITCLI, "classify", linked("photos", paths), "-w", model, "--reject-unknown"])
         marks = [json.loads(line)["unknown"] for line in run.output.read_text().splitlines()]
         print(f"Marked unknown, {title}: {np.mean(marks):.1%} of {len(marks)}", flush=True)
+    memory_at_ten_times(classes)
 
 
 if __name__ == "__main__":
