@@ -11,9 +11,9 @@ if __name__ == "__main__":
     axes = figure.subplots()
     for name, point in points.items():
         place = point["rate"], 100 * point["agreement"]
-        colour = "#c2410c" if name.startswith("vitcli") else "#475569"
+        colour, offset = ("#c2410c", (7, 4)) if "vitcli" in name else ("#475569", (-12, -16))
         axes.scatter(*place, color=colour, zorder=3)
-        axes.annotate(name, place, (7, 4), textcoords="offset points", color=colour)
+        axes.annotate(name, place, offset, textcoords="offset points", color=colour)
     fastest = max(point["rate"] for point in points.values())
     axes.set(
         xlabel="pictures per second, whole process",
