@@ -43,9 +43,7 @@ from vitcli.training.splitting import (
 from vitcli.training.tasks import FineTuning, FromScratch, PixelTask
 from vitcli.vectors import Vectors
 
-FINE_TUNING = Schedule(
-    5, 16, learning_rate=5e-5, weight_decay=0.05, patience=3, label_smoothing=0.1
-)
+FINE_TUNING = Schedule(5, 16, learning_rate=5e-5, weight_decay=0.05, patience=3)
 FROM_SCRATCH = Schedule(
     100, 32, learning_rate=2e-3, weight_decay=0.05, patience=40, label_smoothing=0.1
 )
@@ -199,8 +197,7 @@ class _Run:
         }
         if blocks:
             # Starting from a fitted head keeps its early noise from wrecking the features.
-            smoothed = replace(schedule, label_smoothing=FINE_TUNING.label_smoothing)
-            load_into(task.parameters, fit(task, smoothed).best)
+            load_into(task.parameters, fit(task, schedule).best)
             tuning = FineTuning(split, recipe, backbone.loader, self.device, self.threads)
             tuning.start(tensors, task.head, blocks)
             state = self._fit(tuning, FINE_TUNING.following(recipe), split, backbone.fingerprint)
