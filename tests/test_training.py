@@ -91,9 +91,7 @@ def test_unknowns(cli, backbone, data, output, tmp_path):
 
 
 @pytest.mark.parametrize(("blocks", "changed"), [("1", [False, False, True]), ("all", [True] * 3)])
-def test_unfreeze(cli, backbone, data, output, blocks, changed, monkeypatch):
-    # The head alone fits this data, so no later epoch would be kept.
-    monkeypatch.setattr(loop.State, "best_epoch", property(lambda state: state.history[-1]))
+def test_unfreeze(cli, backbone, data, output, blocks, changed):
     flags = "--unfreeze", blocks, "--epochs", 3, "--lr", 1e-3
     cli("train", data, "-w", backbone, "-o", output, *flags).ok()
     before, after = open_checkpoint(backbone).read_tensors(), load_file(output)
