@@ -60,6 +60,8 @@ def compare(title, commands, inputs, rounds=1, reference=None, warm_with=None):
 
     Commands are lists that end where the input goes. Returns the rows, by name.
     """
+    from vitcli.vectors import unit_length  # not at the top: timed peers import this file
+
     count = len(list(inputs.iterdir())) if inputs.is_dir() else 1
     for command in commands.values():  # fills the compile caches and the page cache
         timed(
@@ -82,10 +84,10 @@ def compare(title, commands, inputs, rounds=1, reference=None, warm_with=None):
     )
     for name in commands:
         vectors, megabytes = runs[0][name].vectors(), max(run[name].megabytes for run in runs)
-        agreement = (vectors.argmax(1) == exact.argmax(1)).mean()
         if "embed" in commands[first]:
-            lengths = np.linalg.norm(vectors, axis=1) * np.linalg.norm(exact, axis=1)
-            agreement = ((vectors * exact).sum(1) / lengths).mean()
+            agreement = (unit_length(vectors) * unit_length(exact)).sum(1).mean()
+        else:
+            agreement = (vectors.argmax(1) == exact.argmax(1)).mean()
         rows[name] = {"rate": count / seconds[name], "agreement": agreement}
         print(
             f"| {name} | {seconds[name]:.2f} | {count / seconds[name]:.1f} "
