@@ -19,6 +19,7 @@ from reference import reference_logits
 from safetensors.torch import save_file
 
 from vitcli.cli.main import main
+from vitcli.cli.signals import STOPS
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
@@ -104,6 +105,10 @@ def csv_rows(content):
     return list(csv.DictReader(io.StringIO(content.decode(errors="surrogateescape"), newline="")))
 
 
+def read_records(path):
+    return (csv_rows if path.suffix == ".csv" else json_lines)(path.read_bytes())
+
+
 @dataclass
 class Run:
     code: int
@@ -144,10 +149,11 @@ class Cli:
         self.capture.readouterr()
         self.monkeypatch.setattr(sys, "argv", ["vitcli", *as_arguments(arguments)])
         self.monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        handler = signal.getsignal(signal.SIGTERM)
+        handlers = {number: signal.getsignal(number) for number in STOPS}
         with pytest.raises(SystemExit) as stop:
             main()
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         out, err = self.capture.readouterr()
         return Run(stop.value.code, out, err.decode())
 

@@ -8,13 +8,14 @@ import torch
 from support import VITCLI, FiveTensorModel, close, run_process, start_process
 from tiny_checkpoints import BACKBONES, CLASSIFIERS, save
 
-from vitcli import Classifier, cache
+from vitcli import Classifier
 from vitcli.checkpoints import open_checkpoint
 from vitcli.engines import EngineOptions, choosing, cuda
 from vitcli.engines.eager import EagerEngine
 from vitcli.engines.network import Network
 from vitcli.errors import UsageError
 from vitcli.spec import Precision
+from vitcli.storage import cache, identity
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 16, 16, 3), "u1")
 # Reports what the program imported, and stops it at any use of the network.
@@ -49,7 +50,7 @@ def test_no_telemetry_and_no_torch_once_warm(model, photos, empty_cache, tmp_pat
 
 def test_cache_is_never_stale(cli, photos, tmp_path, empty_cache, monkeypatch):
     monkeypatch.setattr(cache, "HASH_DIRECTLY_BELOW", 0)  # as for a large file
-    monkeypatch.setattr(cache, "SETTLED_AFTER_NS", 0)
+    monkeypatch.setattr(identity, "SETTLED_AFTER_NS", 0)
     path, weights = photos[1][0], tmp_path / "m.safetensors"
     for seed in (0, 1):
         model = FiveTensorModel(weights, seed=seed)
@@ -92,15 +93,19 @@ def test_parallel_cold_runs_agree(model, photos, empty_cache):
 
 def test_cache_evicts_the_least_recently_used(empty_cache, monkeypatch):
     monkeypatch.setenv("VITCLI_CACHE_GB", "0.00025")
-    for age, key in enumerate("ab"):
+    a, b, c = map(cache.key_of, "abc")
+    for age, key in enumerate((a, b)):
         cache.store(key, lambda path: path.write_bytes(bytes(100_000)))
         for path in empty_cache.glob(f"{key}.*"):
             os.utime(path, (age, age))
-    (empty_cache / "users.txt").write_text("not the cache's")
-    assert cache.fetch("a")
-    cache.store("c", lambda path: path.write_bytes(bytes(100_000)))
-    assert [bool(cache.fetch(key)) for key in "abc"] == [True, False, True]
-    assert (empty_cache / "users.txt").exists()
+    others = [empty_cache / name for name in ("film.partial", "go.sum", "a.entry", "a.txt")]
+    for path in (*others, abandoned := empty_cache / f".vitcli-{'0' * 16}.partial"):
+        path.write_bytes(bytes(300_000))
+        os.utime(path, (0, 0))
+    assert cache.fetch(a)
+    cache.store(c, lambda path: path.write_bytes(bytes(100_000)))
+    assert [bool(cache.fetch(key)) for key in (a, b, c)] == [True, False, True]
+    assert all(path.exists() for path in others) and not abandoned.exists()
 
 
 def test_torch_serves_without_openvino(model, monkeypatch):

@@ -12,9 +12,10 @@ def test_writes_a_png_for_each_picture(cli, model, photos, tmp_path):
     (folder, paths), maps = photos, tmp_path / "maps"
     noise_picture().save(folder / "b" / "a.png")
     (folder / "broken.png").write_bytes(b"")
-    for _ in range(2):
-        run = cli("explain", folder, "-w", model, "-o", maps)
+    for flags in ([], ["--overwrite"]):
+        run = cli("explain", folder, "-w", model, "-o", maps, *flags)
         assert run.code == 1 and len(list(maps.iterdir())) == 7
+    cli("explain", folder, "-w", model, "-o", maps).refused("a.png", "--overwrite")
     assert Image.open(run.records[0]["file"]).format == "PNG"
     close(run.records[0]["logit"], model.expected(paths[0]).max())
     chosen = cli("explain", paths[0], "-w", model, "-o", maps, "--target", 3).ok().records[0]

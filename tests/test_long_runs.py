@@ -4,6 +4,7 @@ import os
 import pty
 import signal
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet
@@ -14,6 +15,7 @@ from support import (
     csv_rows,
     json_lines,
     noise_picture,
+    read_records,
     run_process,
     start_process,
     wait_until,
@@ -30,10 +32,6 @@ ODD_NAMES = [
     "@x é 猫.png",
     os.fsdecode(b"latin\xe9.png"),
 ]
-
-
-def read_records(path):
-    return (csv_rows if path.suffix == ".csv" else json_lines)(path.read_bytes())
 
 
 @pytest.fixture
@@ -174,9 +172,10 @@ def test_resume_refuses_to_mix(cli, model, photos, tmp_path):
     cli("classify", folder, "-w", model, "-o", output).ok()
     before, resume = output.read_bytes(), (folder, "-o", output, "--resume", "-w")
     cli("classify", *resume, other).refused("another model")
-    for flags in (["--mean", 0.5], ["--num-heads", 4], ["--top-k", 1], ["--dtype", "bfloat16"]):
+    for flags in (["--mean", 0.5], ["--num-heads", 4], ["--dtype", "bfloat16"]):
         cli("classify", *resume, model, *flags).refused("another")
-    cli("embed", *resume, model).refused("another")
+    cli("embed", *resume, model).refused("other fields")
+    cli("classify", *resume, model, "--top-k", 1).refused("other fields")
     assert output.read_bytes() == before
     output.write_bytes(cli("classify", folder, "-w", other).out)
     cli("classify", *resume, model).refused("another file")
@@ -187,13 +186,14 @@ def test_resume_refuses_to_mix(cli, model, photos, tmp_path):
 def test_output_never_destroys(cli, model, photos, tmp_path):
     (folder, paths), output = photos, tmp_path / "out.csv"
     output.write_text("precious")
+    classify = partial(cli, "classify", "--overwrite")
     (tmp_path / "empty").mkdir()
-    cli("classify", folder, "-w", tmp_path / "typo.safetensors", "-o", output).refused("typo")
-    cli("classify", tmp_path / "empty", "-w", model, "-o", output).refused("no images")
-    cli("classify", folder, "-w", model, "-o", output, "--device", "cuda:99").refused("cuda:99")
+    classify(folder, "-w", tmp_path / "typo.safetensors", "-o", output).refused("typo")
+    classify(tmp_path / "empty", "-w", model, "-o", output).refused("no images")
+    classify(folder, "-w", model, "-o", output, "--device", "cuda:99").refused("cuda:99")
     assert output.read_text() == "precious"
-    cli("classify", folder, "-w", model, "-o", paths[1]).refused("picture")
-    cli("classify", folder, "-w", model, "-o", model).refused("input")
+    classify(folder, "-w", model, "-o", paths[1], "--format", "csv").refused("picture")
+    classify(folder, "-w", model, "-o", model, "--format", "csv").refused("input")
     with output.open() as listing:
         run_process("classify", "-", "-w", model, "-o", output, stdin=listing).refused("input")
 

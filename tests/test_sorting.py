@@ -1,12 +1,20 @@
 import errno
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FiveTensorModel, noise_picture
+from support import (
+    FiveTensorModel,
+    noise_picture,
+    read_records,
+    run_process,
+    start_process,
+    write_pictures,
+)
 
 from vitcli.output.sorting import folder_names
 
@@ -50,7 +58,16 @@ def test_never_overwrites_and_copies_where_links_fail(cli, model, photos, tmp_pa
     (taken := tmp_path / "sorted" / "unsure" / "a.png").parent.mkdir(parents=True)
     taken.write_text("mine")
     run = cli(
-        "classify", photos[1][0], "-w", model, "--sort-into", tmp_path / "sorted", "--min-score", 1
+        "classify",
+        photos[1][0],
+        "-w",
+        model,
+        "--sort-into",
+        tmp_path / "sorted",
+        "--min-score",
+        1,
+        "--sort-by",
+        "link",
     )
     destination = Path(run.ok().records[0]["destination"])
     assert taken.read_text() == "mine" and destination.parent == taken.parent
@@ -73,3 +90,45 @@ def test_each_class_has_a_plain_folder_of_its_own(labels):
     assert len({name.casefold() for name in names} - {"unsure"}) == len(labels)
     for name in names:
         assert Path(name).name == name and name[0] != "." and len(name.encode()) < 256
+
+
+def test_editing_a_sorted_picture_leaves_the_original(cli, model, photos, tmp_path):
+    original = Path(photos[1][0])
+    before = original.read_bytes()
+    run = cli("classify", original, "-w", model, "--sort-into", tmp_path / "sorted")
+    with open(run.ok().records[0]["destination"], "r+b") as copy:
+        copy.write(b"edited")
+    assert original.read_bytes() == before
+
+
+def test_parallel_runs_file_each_picture_once(cli, model, tmp_path):
+    paths, target = write_pictures(tmp_path / "many", 400), tmp_path / "sorted"
+    cli("classify", paths[0], "-w", model).ok()  # both start from the compiled model
+    command = "classify", tmp_path / "many", "-w", model, "--sort-into", target, "-o"
+    runs = [start_process(*command, tmp_path / f"{n}.jsonl") for n in range(2)]
+    assert [run.wait(120) for run in runs] == [0, 0]
+    assert sorted(path.name for path in contents(target)) == [Path(path).name for path in paths]
+
+
+def test_what_a_killed_copy_left_goes_with_the_next_run(cli, model, photos, tmp_path):
+    target = tmp_path / "sorted"
+    command = "classify", photos[1][0], "-w", model, "--sort-into", target
+    dying = "import os, shutil; shutil.copystat = lambda *_: os._exit(9); import vitcli.__main__"
+    assert run_process(*command, command=[sys.executable, "-c", dying]).code == 9
+    assert contents(target) and not list(target.glob("*/*.png"))
+    cli(*command).ok()
+    assert [path.name for path in contents(target)] == ["a.png"]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_resuming_files_what_has_gone_again(cli, model, photos, tmp_path, name):
+    target, output = tmp_path / "sorted", tmp_path / name
+    command = "classify", photos[0], "-w", model, "--sort-into", target, "-o", output, "--resume"
+    cli(*command).ok()
+    before = contents(target)
+    next(iter(before)).unlink()
+    assert "5 were already" in cli(*command).ok().err
+    shutil.rmtree(target)
+    cli(*command).ok()
+    assert contents(target) == before
+    assert sorted(record["path"] for record in read_records(output)) == photos[1]

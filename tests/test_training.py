@@ -27,6 +27,7 @@ from vitcli.training.augmentation import augment
 from vitcli.training.recipe import AUGMENTATIONS, Schedule
 from vitcli.training.records import RunRecords
 from vitcli.training.splitting import Example, split_examples
+from vitcli.training.tasks import FromScratch
 
 SCRATCH = "--from-scratch", "--size", 8, "--patch", 4, "--width", 16, "--depth", 1
 
@@ -66,7 +67,7 @@ def test_new_head(cli, backbone, data, output, monkeypatch):
 
     (data / "red" / "0.png").rename(data / "red" / "renamed.png")
     monkeypatch.setattr(Classifier, "engine", None)  # features must now come from the cache
-    assert cli(*command).json == report
+    assert cli(*command, "--overwrite").json == report
 
 
 def test_unknowns(cli, backbone, data, output, tmp_path):
@@ -105,6 +106,7 @@ def test_fine_tuning_that_only_harms_keeps_the_backbone(cli, backbone, data, out
     assert "blocks stay" in cli("train", data, "-w", backbone, "-o", output, *flags).ok().err
     before, after = open_checkpoint(backbone).read_tensors(), load_file(output)
     assert torch.equal(before["blocks.2.up.weight"], after["blocks.2.up.weight"])
+    assert cli("train", data, "-w", backbone, "-o", output, *flags, "--overwrite").code == 1
 
 
 def test_from_scratch_writes_a_plain_five_tensor_file(cli, data, output):
@@ -147,22 +149,47 @@ def test_interrupted_backbone_run_resumes_exactly(cli, backbone, data, output, m
 
     with monkeypatch.context() as patch:
         patch.setattr(RunRecords, "save", save_and_stop)
-        assert cli(*command).code == 130
+        assert cli(*command, "--overwrite").code == 130
     assert "Resuming after epoch 1" in cli(*command, "--resume").ok().err
     torch.testing.assert_close(load_file(output), unbroken, rtol=0, atol=0)
 
 
-def test_divergence_keeps_the_best_model(cli, data, output):
-    run = cli("train", data, *SCRATCH, "-o", output, "--lr", 1e30)
-    assert run.code == 1 and "no longer finite" in run.err
-    cli("classify", data, "-w", output).ok()
+@pytest.mark.parametrize(("rate", "cause"), [(1e30, "no longer finite"), (30, "No epoch did better")])
+def test_failed_run_writes_no_model_and_replaces_none(cli, data, output, rate, cause):
+    command = "train", data, *SCRATCH, "-o", output, "--epochs", 4
+    run = cli(*command, "--lr", rate)
+    assert run.code == 1 and cause in run.err and not list(output.parent.glob("model*"))
+    cli(*command).ok()
+    before = {path: path.read_bytes() for path in output.parent.glob("model*")}
+    cli(*command).refused("--overwrite")
+    cli(*command, "--resume").refused("--overwrite")
+    run = cli(*command, "--lr", rate, "--overwrite")
+    assert run.code == 1 and "as it was" in run.err
+    assert {path: path.read_bytes() for path in output.parent.glob("model*")} == before
+
+
+def test_late_divergence_keeps_the_best_model_where_there_is_none(cli, data, output, monkeypatch):
+    real = FromScratch.train_logits
+
+    def failing(task, batches, epoch):
+        return (logits * (1 if epoch < 9 else np.inf) for logits in real(task, batches, epoch))
+
+    monkeypatch.setattr(FromScratch, "train_logits", failing)
+    run = cli("train", data, *SCRATCH, "-o", output, "--epochs", 12)
+    assert run.code == 1 and "from epoch 8" in run.err
+    assert top1_on_new_pictures(cli, output) == 1
+    before = output.read_bytes()
+    assert cli("train", data, *SCRATCH, "-o", output, "--seed", 1, "--overwrite").code == 1
+    assert output.read_bytes() == before
 
 
 def test_early_stopping(cli, data, output, tmp_path):
-    swapped = write_classes(tmp_path / "val", ("green", "blue", "red"), seed=1)
-    flags = "--val", swapped, "--patience", 4, "--format", "json"
+    noisy = write_classes(tmp_path / "val", seed=1)
+    for number in range(5):
+        (noisy / "red" / f"{number}.png").rename(noisy / "blue" / f"wrong {number}.png")
+    flags = "--val", noisy, "--patience", 4, "--format", "json"
     report = cli("train", data, *SCRATCH, "-o", output, *flags).json
-    assert report["epochs"] == report["best_epoch"] + 4 < 20
+    assert report["epochs"] == report["best_epoch"] + 4 < 100
 
 
 def test_bad_and_repeated_files_are_reported(cli, backbone, data, output, tmp_path):

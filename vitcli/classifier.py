@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vitcli import cache
 from vitcli.checkpoints import Weights, open_checkpoint
 from vitcli.checkpoints.labels import read_labels
 from vitcli.checkpoints.zero_shot import text_head
@@ -18,6 +17,7 @@ from vitcli.novelty import Novelty
 from vitcli.pipeline import Row, run_pipeline
 from vitcli.results import Classes, Result
 from vitcli.spec import DEFAULT_MAX_PIXELS, DEFAULT_PROMPT, Precision
+from vitcli.storage import cache
 from vitcli.vectors import unit_length
 
 Names = Sequence[str] | os.PathLike[str]

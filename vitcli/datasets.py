@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from vitcli.errors import UsageError
-from vitcli.files import read_text
 from vitcli.images.discovery import Discovery
 from vitcli.images.formats import PICTURE_SUFFIXES
 from vitcli.images.sources import Source, is_url
+from vitcli.storage.text import read_text
 
 PATH_NAMES = ("path", "filepath", "imagepath", "file", "filename", "image", "img", "picture")
 LABEL_NAMES = ("label", "class", "classname", "category", "target")

@@ -21,8 +21,8 @@ class OutputError(VitcliError):
     """A result that cannot be written."""
 
 
-class DivergedError(VitcliError):
-    """Training stopped because its loss was no longer finite."""
+class TrainingFailedError(VitcliError):
+    """Training diverged, or never did better than at its start."""
 
 
 class TargetMissedError(VitcliError):

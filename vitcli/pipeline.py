@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 from vitcli.engines import Engine, Outputs
 from vitcli.errors import ImageError
 from vitcli.images.preprocessing import Loader, Pixels
-from vitcli.images.sources import PAUSE, Source, is_url
+from vitcli.images.sources import PAUSE, Source, identified, is_url
 
 T = TypeVar("T")
 
@@ -32,6 +33,9 @@ def run_pipeline(sources: Iterable[Source], loader: Loader, engine: Engine) -> I
         by_kind: dict[bool, dict[int, Pixels]] = {}
         for index, source in enumerate(batch):
             try:
+                if loader.identifies:
+                    source = identified(source)
+                    batch[index] = replace(source, content=None)
                 pixels = loader.load(source)
                 by_kind.setdefault(source.row is None, {})[index] = pixels
             except ImageError as error:

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from vitcli import cache
+from vitcli.storage import cache
 
 Vectors = NDArray[Any]
 

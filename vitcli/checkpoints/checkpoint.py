@@ -10,8 +10,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vitcli.cache import file_digest, key_of
 from vitcli.spec import ModelSpec, Overrides
+from vitcli.storage.cache import key_of
+from vitcli.storage.pinning import PinnedFile
 
 if TYPE_CHECKING:
     from vitcli.model.weights import Tensors
@@ -36,7 +37,7 @@ class TextSource:
 class Checkpoint:
     name: str
     spec: ModelSpec
-    files: tuple[Path, ...]
+    files: tuple[PinnedFile, ...]
     """Every file that the answers depend on."""
     read_tensors: Callable[[], Tensors]
     """The image model under the names of `model.weights`."""
@@ -61,12 +62,13 @@ class Checkpoint:
     @property
     def files_and_configs(self) -> list[Path]:
         """What no output may replace."""
-        beside = (path.parent.glob(pattern) for path in self.files[:1] for pattern in COMPANIONS)
-        return [*self.files, *chain.from_iterable(beside)]
+        paths = [file.path for file in self.files]
+        beside = (path.parent.glob(pattern) for path in paths[:1] for pattern in COMPANIONS)
+        return [*paths, *chain.from_iterable(beside)]
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for checkpoints with the same bytes and settings, wherever they lie."""
         spec = self.spec
         settings = spec.architecture, spec.preprocessing, spec.stages
-        return key_of([file_digest(path) for path in self.files], settings)
+        return key_of([file.digest for file in self.files], settings)

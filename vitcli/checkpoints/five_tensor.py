@@ -155,7 +155,7 @@ def read_five_tensor(name: str, files: TensorFiles, overrides: Overrides) -> Che
     return Checkpoint(
         name,
         spec,
-        files.paths,
+        tuple(files.pinned),
         read_tensors,
         read_five_tensors,
         parameters=sum(map(math.prod, shapes.values())),

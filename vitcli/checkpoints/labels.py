@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vitcli.errors import UsageError
-from vitcli.files import read_text
+from vitcli.storage.text import read_text
 
 LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*["\[\]{]|\[\s*\d+\s*,)')
 

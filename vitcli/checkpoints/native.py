@@ -81,7 +81,7 @@ def read_native(name: str, files: TensorFiles, overrides: Overrides) -> Checkpoi
     return Checkpoint(
         name,
         spec,
-        files.paths,
+        tuple(files.pinned),
         lambda: files.read(image_names),
         text=text if spec.text else None,
         parameters=sum(math.prod(found[key]) for key in image_names + text_names),

@@ -68,7 +68,7 @@ def pretrained_checkpoint(
     return Checkpoint(
         name,
         spec,
-        claims.files.paths,
+        tuple(claims.files.pinned),
         read_tensors,
         text=text_source,
         parameters=claims.parameters(),

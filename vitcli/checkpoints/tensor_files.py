@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from vitcli.errors import WeightsError
-from vitcli.files import write_atomically
+from vitcli.storage.atomic import write_whole
+from vitcli.storage.pinning import PinnedFile
 
 if TYPE_CHECKING:
     from vitcli.model.weights import Tensors
@@ -26,7 +27,7 @@ LFS_POINTER = b"version https://git-lfs"
 class TensorInfo:
     shape: tuple[int, ...]
     dtype: str
-    path: Path
+    file: PinnedFile
 
 
 class TensorFiles:
@@ -36,25 +37,28 @@ class TensorFiles:
         self.path = path
         self.metadata: dict[str, str] = {}
         self.infos: dict[str, TensorInfo] = {}
-        self.paths = shards_of(path)
-        for shard in self.paths:
+        self.pinned: list[PinnedFile] = []
+        for shard in shards_of(path):
             start = _first_bytes(shard)
+            self.pinned.append(pinned := PinnedFile(shard))
             if shard.suffix in PICKLE_SUFFIXES and start[8:9] != b"{":
-                self._list_pickle(shard)
+                self._list_pickle(pinned)
             else:
-                self._list_safetensors(shard, start)
+                self._list_safetensors(pinned, start)
 
     def read(self, names: Iterable[str]) -> Tensors:
+        """Copies: a mapped tensor would change with its file."""
         wanted = list(names)
         tensors: Tensors = {}
-        for shard in self.paths:
-            inside = [name for name in wanted if self.infos[name].path == shard]
-            if _first_bytes(shard)[8:9] == b"{":
-                with safe_open(shard, framework="pt") as file:
-                    tensors |= {name: file.get_tensor(name) for name in inside}
-            else:
-                state = _unpickle(shard)
-                tensors |= {name: state[name] for name in inside}
+        for shard in self.pinned:
+            inside = [name for name in wanted if self.infos[name].file is shard]
+            with shard.unchanged():
+                if _first_bytes(shard.path)[8:9] == b"{":
+                    with safe_open(shard.path, framework="pt", backend="pread") as file:
+                        tensors |= {name: file.get_tensor(name) for name in inside}
+                else:
+                    state = _unpickle(shard.path)
+                    tensors |= {name: state[name] for name in inside}
         for name, tensor in tensors.items():
             if not tensor.isfinite().all():
                 raise WeightsError(
@@ -64,7 +68,7 @@ class TensorFiles:
         return tensors
 
     def is_all_zero(self, name: str) -> bool:
-        shard = self.infos[name].path
+        shard = self.infos[name].file.path
         if _first_bytes(shard)[8:9] != b"{":
             return not _unpickle(shard)[name].any()
         # numpy has no bfloat16, so look at the bytes.
@@ -75,13 +79,14 @@ class TensorFiles:
             chunks = (file.read(min(end - at, 1 << 16)) for at in range(start, end, 1 << 16))
             return not any(chunk.strip(b"\0") for chunk in chunks)
 
-    def _list_safetensors(self, shard: Path, start: bytes) -> None:
+    def _list_safetensors(self, pinned: PinnedFile, start: bytes) -> None:
+        shard = pinned.path
         try:
-            with safe_open(shard, framework="numpy") as file:
+            with safe_open(shard, framework="numpy", backend="pread") as file:
                 self.metadata |= file.metadata() or {}
                 for name in file.keys():  # noqa: SIM118 (not a mapping)
                     view = file.get_slice(name)
-                    self.infos[name] = TensorInfo(tuple(view.get_shape()), view.get_dtype(), shard)
+                    self.infos[name] = TensorInfo(tuple(view.get_shape()), view.get_dtype(), pinned)
         except (SafetensorError, OSError) as error:
             if start[8:9] == b"{":
                 cause = f"is truncated or damaged ({error}). Download or copy it again."
@@ -97,18 +102,18 @@ class TensorFiles:
                 )
             raise WeightsError(f"{shard}: {cause}") from error
 
-    def _list_pickle(self, shard: Path) -> None:
+    def _list_pickle(self, pinned: PinnedFile) -> None:
         names = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
-        for name, tensor in _unpickle(shard).items():
+        for name, tensor in _unpickle(pinned.path, only_shapes=True).items():
             dtype = str(tensor.dtype).removeprefix("torch.")
-            self.infos[name] = TensorInfo(tuple(tensor.shape), names.get(dtype, dtype), shard)
+            self.infos[name] = TensorInfo(tuple(tensor.shape), names.get(dtype, dtype), pinned)
 
 
 def save_tensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
     from safetensors.torch import save
 
     owned = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_atomically(path, save(owned, metadata))
+    write_whole(path, save(owned, metadata))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -149,11 +154,11 @@ def _first_bytes(path: Path) -> bytes:
     return start
 
 
-def _unpickle(path: Path) -> Tensors:
+def _unpickle(path: Path, only_shapes: bool = False) -> Tensors:
     import torch
 
     try:
-        mapped = _first_bytes(path).startswith(b"PK")
+        mapped = only_shapes and _first_bytes(path).startswith(b"PK")
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # the unpickler raises many kinds
         raise WeightsError(

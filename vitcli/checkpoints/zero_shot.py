@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vitcli import cache
 from vitcli.checkpoints.checkpoint import Checkpoint, TextSource
 from vitcli.errors import UsageError
 from vitcli.spec import TextTower
+from vitcli.storage import cache
 from vitcli.vectors import Vectors, dot_rows, fetch_vectors, store_vectors, unit_length
 
 TEXTS_AT_ONCE = 32

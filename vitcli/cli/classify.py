@@ -33,7 +33,7 @@ def classify(
         Path | None, Option(metavar="DIR", help="File each picture under DIR/<label>/.")
     ] = None,
     sort_by: Annotated[
-        SortBy | None, Option(help="Default: link, which copies where a hard link cannot be made.")
+        SortBy | None, Option(help="Default: copy, which clones where the file system can.")
     ] = None,
     min_score: Annotated[
         float | None, Option(min=0, max=1, help="Sort pictures that score less into unsure/.")
@@ -57,6 +57,7 @@ def classify(
     compile: options.Compile = True,
     fast_decode: options.FastDecode = None,
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Print raw logits or the best classes for each picture.
@@ -91,7 +92,7 @@ def classify(
             from vitcli.output.sorting import Sorter
 
             sorter = Sorter(
-                sort_into, classifier.labels, sort_by or SortBy.LINK, min_score, dry_run
+                sort_into, classifier.labels, sort_by or SortBy.COPY, min_score, dry_run
             )
         extras = ("unknown",) * reject_unknown + ("destination",) * bool(sorter)
         layout = Layout("logits", len(classifier.labels), classifier.output_dtype, top_k, extras)
@@ -102,7 +103,14 @@ def classify(
             return map(sorter.file, results) if sorter else results
 
         code = stream_records(
-            context, found, classifier, layout, run, {"sorting": sorting}, progress
+            context,
+            found,
+            classifier,
+            layout,
+            run,
+            {"sorting": sorting},
+            progress,
+            None if dry_run else sort_into,
         )
         if sorter and code in (0, 1):
             verb = "Would add" if dry_run else "Added"

@@ -36,6 +36,7 @@ def embed(
     compile: options.Compile = True,
     fast_decode: options.FastDecode = None,
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Print the embedding of each picture: what the model's head reads.

@@ -1,6 +1,7 @@
 """`vitcli eval`."""
 
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -43,6 +44,7 @@ def evaluate(
     compile: options.Compile = True,
     fast_decode: options.FastDecode = None,
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Measure a model on labelled pictures, and list its mistakes. Classes are matched by name.
@@ -57,18 +59,20 @@ def evaluate(
     from vitcli.cli.models import named_files, open_classifier
     from vitcli.cli.terminal import print_summary, reporting
     from vitcli.evaluate import evaluate
-    from vitcli.output.destination import check_output_path
     from vitcli.output.evaluation import as_tables
+    from vitcli.storage.outputs import claim
 
-    with reporting(quiet) as progress:
-        classifier = open_classifier(context)
+    with ExitStack() as claims:
+        with reporting(quiet) as progress:
+            classifier = open_classifier(context)
+            if report is not None:
+                inputs = [data, *named_files(context, classifier)]
+                claims.enter_context(claim(report, overwrite, inputs, (".html", ".htm")))
+            evaluation = evaluate(classifier, data, skip_unknown=skip_unknown, progress=progress)
+        default = options.Summary.TABLE if sys.stdout.isatty() else options.Summary.JSON
+        print_summary(format or default, asdict(evaluation), lambda: as_tables(evaluation))
         if report is not None:
-            check_output_path(report, [data, *named_files(context, classifier)])
-        evaluation = evaluate(classifier, data, skip_unknown=skip_unknown, progress=progress)
-    default = options.Summary.TABLE if sys.stdout.isatty() else options.Summary.JSON
-    print_summary(format or default, asdict(evaluation), lambda: as_tables(evaluation))
-    if report is not None:
-        from vitcli.output.report import write_report
+            from vitcli.output.report import write_report
 
-        write_report(evaluation, report)
+            write_report(evaluation, report)
     raise typer.Exit(1 if evaluation.failed else 0)

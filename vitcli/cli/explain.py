@@ -35,6 +35,7 @@ def explain(
     device: options.Device = "auto",
     threads: options.Threads = None,
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Draw each picture beside a heat map of what speaks for a class.
@@ -51,16 +52,19 @@ def explain(
     from vitcli.cli.terminal import data_stream, log, reporting
     from vitcli.errors import ImageError
     from vitcli.explain import Explainer
-    from vitcli.files import writing
     from vitcli.images.sources import PAUSE
     from vitcli.output.heat_map import HeatMapFolder
+    from vitcli.storage.atomic import writing
 
     # Earlier maps are not input, unless the user's own pictures lie in that folder.
     holds_inputs = any(Path(name).resolve().is_relative_to(output.resolve()) for name in inputs)
     found, failed = Inputs(context.params, [] if holds_inputs else [output]), 0
     line_for = _readable if sys.stdout.isatty() else json.dumps
     with reporting(quiet) as progress:
-        explainer, folder = Explainer(open_classifier(context), target), HeatMapFolder(output)
+        explainer, folder = (
+            Explainer(open_classifier(context), target),
+            HeatMapFolder(output, overwrite),
+        )
         sources, stream = (s for s in found.sources() if s is not PAUSE), data_stream(progress)
         progress.start("Pictures")
         found.count_in_background(progress, lambda _: True)

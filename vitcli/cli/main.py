@@ -2,7 +2,6 @@
 
 import io
 import os
-import signal
 import sys
 import warnings
 from typing import Annotated
@@ -11,7 +10,8 @@ import typer
 
 from vitcli import __version__
 from vitcli.cli import classify, embed, evaluate, explain, inspect, optimize, train
-from vitcli.errors import DivergedError, TargetMissedError, VitcliError
+from vitcli.cli.signals import interrupt_on_signals
+from vitcli.errors import TargetMissedError, TrainingFailedError, VitcliError
 
 # Plain help: rich's would take longer to import than all the rest.
 app = typer.Typer(
@@ -56,7 +56,7 @@ def main() -> None:
     # numpy's idle BLAS threads would spin on the engine's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     warnings.filterwarnings("ignore", module=r"PIL\.")  # oddities of single files
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a label's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -65,4 +65,4 @@ def main() -> None:
         from vitcli.output.text import printable
 
         print(f"Error: {printable(str(error)).rstrip()}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, DivergedError | TargetMissedError) else 2)
+        sys.exit(1 if isinstance(error, TrainingFailedError | TargetMissedError) else 2)

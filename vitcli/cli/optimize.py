@@ -38,6 +38,7 @@ def optimize(
     device: options.Device = "auto",
     threads: options.Threads = None,
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Find the fastest form of a model that keeps its answers on your pictures.
@@ -55,13 +56,11 @@ def optimize(
     from vitcli.cli.terminal import log, print_summary, reporting
     from vitcli.optimize import optimize
     from vitcli.output.description import as_table
-    from vitcli.output.destination import check_output_path
 
     found = Inputs(context.params)
-    check_output_path(output, [*inputs, *filter(None, [labels])], is_model=True)
     with reporting(quiet) as progress:
         model = open_classifier(context, dtype="float32")
-        settings = options.given(context, ("agreement", "merge", "sample", "seed"))
+        settings = options.given(context, ("agreement", "merge", "sample", "seed", "overwrite"))
         report = optimize(model, found.sources(), output, progress=progress, **settings)
     print_summary(format, report, lambda: as_table({"optimization": report}))
     if report["agreement_95_interval"][0] < agreement:

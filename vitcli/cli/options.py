@@ -37,6 +37,7 @@ RecordFormat = Annotated[
 Resume = Annotated[
     bool, Option("--resume", help="Continue the output: skip what it holds, retry what failed.")
 ]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists.")]
 Null = Annotated[bool, Option("--null", "-0", help="Paths on stdin end in NUL (find -print0).")]
 Shard = Annotated[
     str | None, Option(metavar="I/N", help="Take stable part I of N of the inputs; I is from 1.")

@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, BinaryIO, cast
 
 from vitcli.cli.options import Summary
-from vitcli.files import writing
 from vitcli.output.destination import BUFFER_BYTES
 from vitcli.output.text import printable
 from vitcli.progress import SILENT, Progress
+from vitcli.storage.atomic import writing
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

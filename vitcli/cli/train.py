@@ -67,6 +67,7 @@ def train(
     threads: options.Threads = None,
     compile: options.Compile = True,
     max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
+    overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Train a classifier on labelled pictures. The default is a new head on a frozen backbone.
@@ -111,6 +112,7 @@ def train(
                 Recipe(**choices),
                 validation=val,
                 resume=resume,
+                overwrite=overwrite,
                 progress=progress,
             )
         except KeyboardInterrupt:

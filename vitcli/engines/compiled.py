@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vitcli import cache
 from vitcli.checkpoints import Checkpoint
 from vitcli.engines.engine import Array, Engine, EngineOptions, Outputs, batch_size_for, joined
 from vitcli.engines.runtime import openvino
 from vitcli.errors import UsageError
 from vitcli.spec import Precision
+from vitcli.storage import cache
 
 if TYPE_CHECKING:
     from vitcli.engines.network import Network

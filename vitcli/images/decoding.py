@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageFile
 from vitcli.errors import ImageError, VitcliError
 from vitcli.images.colour import to_srgb
 from vitcli.images.formats import SIGNATURE_BYTES, format_of
-from vitcli.images.sources import Source, describe, open_bytes
+from vitcli.images.sources import Source, describe
 from vitcli.spec import DEFAULT_MAX_PIXELS
 
 PIXELS_AT_ONCE = 250_000_000
@@ -118,7 +118,7 @@ def _opened(source: Source) -> Iterator[Image.Image]:
     if source.image is not None:
         yield source.image
         return
-    with open_bytes(source.path) as stream:
+    with source.open() as stream:
         yield _open(stream)
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from vitcli.errors import ImageError, UsageError
 from vitcli.images import remote
-from vitcli.images.arrays import batch_length
+from vitcli.images.arrays import rows_of
 from vitcli.images.formats import (
     BATCH_SUFFIXES,
     PICTURE_SUFFIXES,
@@ -123,7 +123,7 @@ class Discovery:
             self.passed_over["camera raw"] += 1
         elif suffix in BATCH_SUFFIXES and not is_url(path):
             try:
-                yield from _rows(path)
+                yield from rows_of(path)
             except ImageError:
                 self.passed_over["not a tensor batch"] += 1
         elif suffix in PICTURE_SUFFIXES or _may_be_picture(path):
@@ -189,13 +189,9 @@ def _refuse_other_content(start: bytes, null: bool) -> None:
 
 def _named_file(path: str) -> Iterable[Source]:
     try:
-        return _rows(path) if path.lower().endswith(BATCH_SUFFIXES) else [Source(path)]
+        return rows_of(path) if path.lower().endswith(BATCH_SUFFIXES) else [Source(path)]
     except ImageError as error:
         return [Source(path, error=str(error))]
-
-
-def _rows(path: str) -> Iterator[Source]:
-    return (Source(path, row) for row in range(batch_length(path)))
 
 
 def _may_be_picture(path: str) -> bool:

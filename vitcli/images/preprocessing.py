@@ -29,11 +29,13 @@ class Loader:
     spec: ModelSpec
     max_pixels: int = DEFAULT_MAX_PIXELS
     fast_decode: bool = False
+    identifies: bool = False
+    """Whether the pipeline takes each picture's identity, which costs a hash of its file."""
 
     def load(self, source: Source) -> Pixels:
         preprocessing, channels = self.spec.preprocessing, self.spec.architecture.channels
         if source.row is not None:
-            return read_row(source.path, source.row, (channels, *preprocessing.size))
+            return read_row(source, (channels, *preprocessing.size))
         if channels not in MODES and source.error is None:
             raise ImageError(f"cannot fill the model's {channels} channels. Use a .npy batch.")
         at_least = None

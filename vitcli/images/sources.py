@@ -9,16 +9,19 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, BinaryIO, Final
 
 from vitcli.errors import ImageError
+from vitcli.storage.identity import Identity, digest_of, settled_stamp
+from vitcli.storage.outputs import is_stream
 
 if TYPE_CHECKING:
     from PIL import Image
 
 MAX_PIPED_BYTES = 1 << 30
 READ_WHOLE_UP_TO = 1 << 20
+DIGEST_LENGTH = 32
 URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 
 
@@ -31,11 +34,18 @@ class Source:
     image: Image.Image | None = None
     error: str | None = None
     """Set where finding the input already failed."""
+    identity: Identity = Identity()  # noqa: RUF009 (a tuple)
+    """As far as it is known: listings give a stamp, and `identified` the rest."""
+    content: bytes | None = None
+    """The file's bytes, where they have been read already."""
 
     @property
     def name(self) -> str:
         """The `path` of its record."""
         return self.path if self.row is None else f"{self.path}[{self.row}]"
+
+    def open(self) -> BinaryIO:
+        return open_bytes(self.path) if self.content is None else io.BytesIO(self.content)
 
 
 PAUSE: Final = Source("")
@@ -80,6 +90,40 @@ def open_bytes(path: str) -> BinaryIO:
     if len(content) > MAX_PIPED_BYTES:
         raise ImageError("is over the 1 GiB limit for piped bytes. Save it and give its path.")
     return io.BytesIO(content)
+
+
+def identified(source: Source) -> Source:
+    """With its identity, taken before decoding so that it is never newer than the answer."""
+    if source.error is not None or source.image is not None or source.row is not None:
+        return source
+    stamp = current_stamp(source)
+    with source.open() as stream:
+        content = stream.getvalue() if isinstance(stream, io.BytesIO) else None
+        identity = Identity(stamp, digest_of(stream)[:DIGEST_LENGTH])
+    return replace(source, identity=identity, content=content)
+
+
+def current_stamp(source: Source) -> str:
+    if source.identity.stamp or is_url(source.path):
+        return source.identity.stamp
+    try:
+        status = os.stat(source.path)
+    except (OSError, ValueError):
+        return ""
+    return settled_stamp(status) if stat.S_ISREG(status.st_mode) else ""
+
+
+def identity_if_unchanged(source: Source, earlier: Identity) -> Identity | None:
+    """The source's identity now, if it is still the picture that `earlier` was taken of."""
+    if earlier.stamp and current_stamp(source) == earlier.stamp:
+        return earlier
+    if not earlier.digest or is_stream(source.path):  # to compare a pipe would use it up
+        return None
+    try:
+        now = identified(source).identity
+    except ImageError:  # an unplugged disk must not cost the answers
+        return earlier
+    return now if now.digest == earlier.digest else None
 
 
 def shard_of(sources: Iterable[Source], part: int, parts: int) -> Iterator[Source]:

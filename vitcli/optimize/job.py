@@ -21,9 +21,9 @@ from vitcli.optimize.calibration import calibrate
 from vitcli.optimize.sampling import draw_sample
 from vitcli.optimize.schedules import FEWEST_PATCHES
 from vitcli.optimize.search import Bench, Search
-from vitcli.output.destination import check_output_path
 from vitcli.progress import SILENT, Progress
 from vitcli.spec import DEFAULT_AGREEMENT, DEFAULT_SAMPLE, Precision, Stage
+from vitcli.storage.outputs import MODEL_SUFFIXES, claim
 
 # The search aims this many standard errors of the verdict above the target.
 CAUTION = 0.6
@@ -40,6 +40,7 @@ def optimize(
     merge: bool = True,
     sample: int = DEFAULT_SAMPLE,
     seed: int = 0,
+    overwrite: bool = False,
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
     """Write the fastest form found that keeps `agreement`, and return what was measured.
@@ -47,8 +48,22 @@ def optimize(
     Raises:
         TargetMissedError: no form kept it on the unseen half. Nothing is written.
     """
-    checkpoint, spec, output = model.checkpoint, model.spec, Path(output)
-    _check(model, agreement, output)
+    _check(model, agreement)
+    with claim(Path(output), overwrite, model.checkpoint.files_and_configs, MODEL_SUFFIXES):
+        return _optimize(model, inputs, Path(output), agreement, merge, sample, seed, progress)
+
+
+def _optimize(
+    model: Classifier,
+    inputs: Input | Iterable[Input],
+    output: Path,
+    agreement: float,
+    merge: bool,
+    sample: int,
+    seed: int,
+    progress: Progress,
+) -> dict[str, Any]:
+    checkpoint, spec = model.checkpoint, model.spec
     threads = model.options.threads or usable_cores()
     pictures = draw_sample(
         Discovery().sources(inputs), model.loader, sample, seed, threads, progress
@@ -111,14 +126,13 @@ def optimize(
     )
 
 
-def _check(model: Classifier, agreement: float, output: Path) -> None:
+def _check(model: Classifier, agreement: float) -> None:
     if not 0 < agreement <= 1:
         raise UsageError(f"--agreement is {agreement}. Give a fraction such as 0.97.")
     if model.spec.stages:
         raise UsageError(f"{model.checkpoint.name}: is optimised already. Start from its source.")
     if model.options.precision != Precision.FLOAT32 or model.text_head or model.loader.fast_decode:
         raise UsageError("optimize compares with exact float32 answers of the model's own head.")
-    check_output_path(output, model.checkpoint.files_and_configs, is_model=True)
 
 
 def _accuracy(target: float, agreements: Array, outputs: Outputs, exact: Outputs) -> dict[str, Any]:

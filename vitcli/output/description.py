@@ -22,7 +22,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
             "weights": checkpoint.name,
             "family": spec.family,
             "parameters": checkpoint.parameters,
-            "megabytes": round(sum(path.stat().st_size for path in checkpoint.files) / 1e6, 2),
+            "megabytes": round(sum(file.path.stat().st_size for file in checkpoint.files) / 1e6, 2),
             "computes_in": "int8 and float32" if spec.stages else spec.precision,
         },
         "architecture": architecture | {"patches": spec.num_patches},

@@ -1,98 +1,57 @@
-"""Where records go. A file is not touched until there is a first record for it."""
+"""Where records go: a stream, a file that grows and can be resumed, or one that appears whole."""
 
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from vitcli.errors import UsageError
-from vitcli.files import is_same_file, writing
 from vitcli.images.formats import SIGNATURE_BYTES, format_of
 from vitcli.images.sources import Source
 from vitcli.output.records import Layout
-from vitcli.output.resuming import Finished, RunNote
+from vitcli.output.rereading import ResultsFile
+from vitcli.output.resuming import Finished
+from vitcli.output.run_note import RunNote
 from vitcli.output.writers import Writer, writer_for
 from vitcli.results import Result
 from vitcli.spec import Format
+from vitcli.storage.atomic import replacing, writing
+from vitcli.storage.outputs import OVERWRITE, claim, holds_data, is_stream
 
-SUFFIXES = {f".{format}": format for format in Format} | {".ndjson": Format.JSONL}
+SUFFIXES = {f".{format}": format for format in Format} | {".ndjson": Format.JSONL, "": Format.JSONL}
 RESUMABLE = (Format.JSONL, Format.CSV)
+NOT_RESUMABLE = "--resume needs -o FILE, in JSON Lines or CSV."
 # A record that fits the buffer is finished by the last flush, even after Ctrl-C.
 BUFFER_BYTES = 1 << 22
 
 
 def choose_format(format: Format | None, output: Path | None, on_terminal: bool) -> Format:
     if output is not None:
-        return format or SUFFIXES.get(output.suffix.lower(), Format.JSONL)
+        if not (format := format or SUFFIXES.get(output.suffix.lower())):
+            raise UsageError(
+                f"{output}: vitcli writes no {output.suffix} files. End the name in .jsonl, .json, "
+                ".csv or .parquet, or give --format."
+            )
+        return format
     if format == Format.PARQUET and on_terminal:
         raise UsageError("Parquet is not text. Add -o FILE.parquet.")
     return format or (Format.TABLE if on_terminal else Format.JSONL)
 
 
-def check_output_path(
-    output: Path, protected: Iterable[str | Path | int], is_model: bool = False
-) -> None:
-    """Fail now, not after the work, if `output` cannot or must not be written."""
-    if os.path.isdir(output) or not os.path.isdir(output.parent):
-        cause = "is a folder" if os.path.isdir(output) else "lies in a folder that does not exist"
-        raise UsageError(f"{output}: {cause}. Name a file in an existing folder.")
-    with writing(output):
-        if not os.access(output if output.exists() else output.parent, os.W_OK):
-            raise UsageError(f"{output}: cannot be written. Choose another place.")
-        if not output.is_file():
-            if is_model and output.exists():
-                raise UsageError(f"{output}: is not a regular file. Name a .safetensors file.")
-            return
-        with output.open("rb") as file:
-            start = file.read(SIGNATURE_BYTES)
-    if any(is_same_file(path, output) for path in protected):
-        raise UsageError(f"{output}: is an input of this run. Choose another name.")
-    # A walk or a list of paths may lead to any picture or batch, so none is ever replaced.
-    is_safetensors = start[7:9] == b"\0{"
-    if format_of(start) or start.startswith(b"\x93NUMPY") or (is_safetensors and not is_model):
-        raise UsageError(f"{output}: holds a picture or tensors. Choose another name.")
-
-
 class Destination:
-    """A context that writes results to a stream or a file, and may continue that file."""
+    """Writes records to a stream. Nothing is touched until there is a first one."""
 
-    def __init__(
-        self,
-        target: Path | BinaryIO,
-        format: Format,
-        layout: Layout,
-        settings: dict[str, str],
-        resume: bool = False,
-    ) -> None:
+    can_resume = keeps_old_file = False
+    finished: Finished | None = None
+
+    def __init__(self, target: Path | BinaryIO, format: Format, layout: Layout) -> None:
         self.target, self.format, self.layout = target, format, layout
         self.name = str(target) if isinstance(target, Path) else "stdout"
-        self.can_resume = (
-            isinstance(target, Path)
-            and format in RESUMABLE
-            and (target.is_file() or not target.exists())
-        )
-        if resume and not self.can_resume:
-            raise UsageError("--resume needs -o FILE, in JSON Lines or CSV.")
-        self._settings, self._resume = settings, resume
         self._writer_class = writer_for(format)
         self._writer: Writer | None = None
-        self._unsaved_note: RunNote | None = None
         self._cleanup = ExitStack()
-        self.finished: Finished | None = None
 
-    def __enter__(self) -> "Destination":
-        if self.can_resume and isinstance(self.target, Path):
-            with writing(self.name), ExitStack() as on_failure:
-                note = RunNote(self.target, self._settings)
-                on_failure.callback(note.close)
-                if self._resume and self.target.exists():
-                    self.finished = Finished(self.target, self.format, note)
-                self._unsaved_note = None if self.finished else note
-                self._cleanup.push(on_failure.pop_all())
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         with writing(self.name):
             self._cleanup.close()
 
@@ -101,24 +60,128 @@ class Destination:
 
     def write(self, result: Result) -> None:
         with writing(self.name):
-            writer = self._writer or self.open()
-            if self._unsaved_note and result.error is None:
-                self._unsaved_note.save(writer.encode(result))
-                self._unsaved_note = None
-            writer.write(result)
+            self._open().write(result)
 
-    def open(self) -> Writer:
-        """Start the output, if no record has done so."""
+    def complete(self) -> None:
+        """Every input has its record, if there was any."""
+        with writing(self.name):
+            self._open()
+
+    def _open(self) -> Writer:
         if self._writer is None:
-            with writing(self.name):
-                self._writer = self._writer_class(self._stream(), self.layout, bool(self.finished))
+            self._writer = self._writer_class(self._stream(), self.layout, bool(self.finished))
             self._cleanup.callback(self._writer.close)
         return self._writer
 
     def _stream(self) -> BinaryIO:
-        if not isinstance(self.target, Path):
-            return self.target
-        if not self.finished:
+        if isinstance(self.target, Path):
             return self._cleanup.enter_context(self.target.open("wb", BUFFER_BYTES))
-        self.finished.tidy()
-        return self._cleanup.enter_context(self.target.open("ab", BUFFER_BYTES))
+        return self.target
+
+
+class GrowingFile(Destination):
+    can_resume = True
+
+    def __init__(
+        self, path: Path, format: Format, layout: Layout, settings: dict[str, str]
+    ) -> None:
+        super().__init__(path, format, layout)
+        self.path, self.note = path, RunNote(path, settings)
+
+    def resume(self, sorted_into: Path | None) -> None:
+        if holds_data(self.path):
+            with writing(self.name):
+                file = ResultsFile(self.path, self.format == Format.CSV, self.layout)
+                self.finished = Finished(file, self.note, sorted_into)
+
+    def write(self, result: Result) -> None:
+        with writing(self.name):
+            writer = self._open()
+            content = writer.encode(result)
+            self.note.add(self.note.receipt(content, result.source))  # a spare receipt is harmless
+            writer.emit(content)
+        if self.finished:
+            self.finished.answered(result.source)
+
+    def _stream(self) -> BinaryIO:
+        self._cleanup.callback(self.note.close)
+        if not self.finished:
+            stream = super()._stream()
+            self.note.rewrite([])
+            return stream
+        self.finished.prepare()
+        self._cleanup.callback(self.finished.tidy)
+        return self._cleanup.enter_context(self.path.open("ab", BUFFER_BYTES))
+
+
+class WholeFile(Destination):
+    """After an interruption it holds the records so far, unless that would replace an old file."""
+
+    def __init__(self, path: Path, format: Format, layout: Layout) -> None:
+        super().__init__(path, format, layout)
+        self.path, self.keeps_old_file = path, holds_data(path)
+        self._publishing = ExitStack()
+        self._is_sound = True
+
+    def write(self, result: Result) -> None:
+        self._is_sound = False
+        super().write(result)
+        self._is_sound = True
+
+    def complete(self) -> None:
+        super().complete()
+        self.keeps_old_file = False
+
+    def close(self) -> None:
+        with suppress(_Unwanted), self._publishing:
+            super().close()
+            if self.keeps_old_file or not self._is_sound:
+                raise _Unwanted
+
+    def _stream(self) -> BinaryIO:
+        scratch = self._publishing.enter_context(replacing(self.path))
+        return self._cleanup.enter_context(scratch.open("wb", BUFFER_BYTES))
+
+
+class _Unwanted(Exception):
+    """Leaves `replacing` without replacing anything."""
+
+
+@contextmanager
+def open_file(
+    path: Path,
+    format: Format,
+    layout: Layout,
+    settings: dict[str, str],
+    inputs: Iterable[str | Path | int],
+    *,
+    overwrite: bool,
+    resume: bool,
+    sorted_into: Path | None = None,
+) -> Iterator[Destination]:
+    """The destination for a path, claimed for this run."""
+    grows = format in RESUMABLE and not is_stream(path)
+    if resume and not grows:
+        raise UsageError(NOT_RESUMABLE)
+    if is_stream(path):
+        yield Destination(path, format, layout)
+        return
+    way_out = "--resume to continue it or " * grows + OVERWRITE
+    with claim(path, overwrite or resume, inputs, way_out=way_out):
+        _refuse_pictures(path)
+        if not grows:
+            yield WholeFile(path, format, layout)
+            return
+        destination = GrowingFile(path, format, layout, settings)
+        if resume:
+            destination.resume(sorted_into)
+        yield destination
+
+
+def _refuse_pictures(path: Path) -> None:
+    """A walk or a list of paths may lead to any picture or batch, so none is ever replaced."""
+    if holds_data(path):
+        with writing(path), path.open("rb") as file:
+            start = file.read(SIGNATURE_BYTES)
+        if format_of(start) or start.startswith(b"\x93NUMPY") or start[7:9] == b"\0{":
+            raise UsageError(f"{path}: holds a picture or tensors. Choose another name.")

@@ -10,11 +10,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from vitcli.files import atomic_path, writing
 from vitcli.images.preprocessing import Pixels
 from vitcli.output.sorting import candidate_paths, safe_name
 from vitcli.output.text import printable
 from vitcli.results import Prediction, Vector
+from vitcli.storage.atomic import locked, replacing, writing
+from vitcli.storage.outputs import refuse_existing
 
 CAPTION_CHARACTERS = 38
 
@@ -32,10 +33,10 @@ class Explanation:
 
 
 class HeatMapFolder:
-    """Replaces only its own earlier drawing of the same picture and class."""
+    """Even with `overwrite`, it replaces only its own map of the same picture and class."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.count = folder, 0
+    def __init__(self, folder: Path, overwrite: bool = False) -> None:
+        self.folder, self.overwrite, self.count = folder, overwrite, 0
 
     def add(self, explanation: Explanation) -> Path:
         origin = f"{os.path.abspath(explanation.path)}\0{explanation.target.index}"
@@ -43,12 +44,19 @@ class HeatMapFolder:
         names = candidate_paths(
             origin, self.folder / f"{safe_name(Path(explanation.path).stem)}.png"
         )
-        path = next(name for name in names if not os.path.lexists(name) or _mark_of(name) == mark)
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-        with atomic_path(path) as scratch, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # a script that the font lacks
-            draw(explanation).savefig(scratch, format="png", dpi=100, metadata={"vitcli": mark})
+        for path in names:
+            with locked(path, wait=True):
+                if os.path.lexists(path) and _mark_of(path) != mark:
+                    continue
+                refuse_existing(path, self.overwrite)
+                with replacing(path) as scratch, warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Glyph")  # a script that the font lacks
+                    draw(explanation).savefig(
+                        scratch, format="png", dpi=100, metadata={"vitcli": mark}
+                    )
+            break
         self.count += 1
         return path
 

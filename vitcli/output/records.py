@@ -29,6 +29,9 @@ class Layout:
             record[self.vector] = getattr(result, self.vector).tolist()
         return record | {extra: getattr(result, extra) for extra in self.extras}
 
+    def fields(self) -> list[str]:
+        return ["path", "top" if self.top_k else self.vector, *self.extras]
+
     def columns(self) -> list[str]:
         if self.top_k:
             ranks = range(1, min(self.top_k, self.length) + 1)

@@ -7,11 +7,11 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from vitcli.errors import ImageError
-from vitcli.files import write_atomically
 from vitcli.images.preprocessing import thumbnail
 from vitcli.images.sources import Source
 from vitcli.output.evaluation import Evaluation
 from vitcli.output.text import printable
+from vitcli.storage.atomic import write_whole
 
 MAX_THUMBNAILS = 300
 MAX_MATRIX_CLASSES = 60
@@ -33,7 +33,7 @@ def write_report(evaluation: Evaluation, path: Path) -> None:
         in_matrix=sorted(sorted(classes, key=lambda index: -errors[index])[:MAX_MATRIX_CLASSES]),
         pictured=[(m, _jpeg(m.path)) for m in evaluation.mistakes[:MAX_THUMBNAILS]],
     )
-    write_atomically(path, page.encode())
+    write_whole(path, page.encode())
 
 
 def _jpeg(path: str) -> str | None:

@@ -1,163 +1,162 @@
-"""Continuing a results file: what it already holds, and whether the same model wrote it."""
+"""Continuing a results file: which pictures it has answered, and which records are out of date."""
 
-import csv
 import hashlib
-import json
 import os
-import shutil
-import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
-from typing import BinaryIO
+from urllib.parse import unquote_to_bytes
 
-import msgspec
+from vitcli.errors import ImageError
+from vitcli.images.sources import PAUSE, Source, identified, identity_if_unchanged, is_url
+from vitcli.output.rereading import ResultsFile, Stored
+from vitcli.output.run_note import Receipt, RunNote, record_digest
+from vitcli.storage.atomic import replacing
+from vitcli.storage.identity import SETTLED_AFTER_NS, Identity
 
-from vitcli.errors import UsageError
-from vitcli.files import atomic_path
-from vitcli.images.sources import PAUSE, Source
-from vitcli.spec import Format
-
-NOTE_VERSION = 1
-
-
-class _Note(msgspec.Struct):
-    version: int
-    settings: dict[str, str]
-    first_record: str
-    """Ties the note to the file, which another program may have replaced since."""
-
-
-class RunNote:
-    """A hidden file beside the output, so that the records themselves stay plain."""
-
-    def __init__(self, output: Path, settings: dict[str, str]) -> None:
-        self.output, self.settings = output, settings
-        self.path = output.with_name(f".{output.name}.vitcli")
-        self._file = self.path.open("ab+", buffering=0)
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._file.close()
-                raise UsageError(
-                    f"{output}: another run is writing it. Wait, or change -o."
-                ) from None
-            except OSError:
-                pass  # some network file systems have no locks
-
-    def save(self, first_record: bytes) -> None:
-        self._file.truncate(0)
-        self._file.write(
-            msgspec.json.encode(_Note(NOTE_VERSION, self.settings, _digest(first_record)))
-        )
-        os.fsync(self._file.fileno())
-
-    def check(self, first_record: bytes) -> None:
-        self._file.seek(0)
-        try:
-            note = msgspec.json.decode(self._file.read(), type=_Note)
-        except msgspec.DecodeError:
-            note = None
-        if note is None or note.first_record != _digest(first_record):
-            raise UsageError(
-                f"{self.output}: cannot be resumed, because {self.path.name} beside it is missing "
-                "or describes another file. Write to a new file."
-            )
-        if changed := [
-            key for key, value in note.settings.items() if self.settings.get(key) != value
-        ]:
-            raise UsageError(
-                f"{self.output}: was written with another {' and '.join(changed)}. "
-                "Repeat the first command, or write to a new file."
-            )
-
-    def close(self) -> None:
-        if not os.fstat(self._file.fileno()).st_size:
-            self.path.unlink(missing_ok=True)
-        self._file.close()
+# In a stamp's place: the record has no identity, and was written before the time that follows.
+BEFORE = "<"
 
 
 class Finished:
-    """The inputs that a results file has answered."""
+    """Records are known by their number in the file. One is dropped only once it is replaced."""
 
-    def __init__(self, output: Path, format: Format, note: RunNote) -> None:
-        self.output, self.format = output, format
-        self.skipped = 0
-        self._keys: set[bytes] = set()
-        self._whole_bytes, self._has_failures = 0, False
-        with output.open("rb") as file:
-            for content, path, has_failed in self._records(file):
-                self._whole_bytes += len(content)
-                self._has_failures |= has_failed
-                if path is not None and not has_failed:
-                    if not self._keys:
-                        note.check(content)
-                    self._keys.add(_key(path))
+    def __init__(self, file: ResultsFile, note: RunNote, sorted_into: Path | None) -> None:
+        self.file, self.note, self.skipped = file, note, 0
+        self._receipts: list[bytes] = []
+        self._by_place: dict[bytes, int] = {}
+        self._by_name: dict[bytes, int] = {}
+        """Of records whose path, from this folder, would lead somewhere else."""
+        self._unfinished: dict[str, int] = {}
+        self._replaced: set[int] = set()
+        self._outdated_stamps: set[str] = set()
+        self._has_new_stamps = False
+        self._whole_bytes = len(file.header)
+        for number, (content, stored, receipt) in enumerate(self._checked_records()):
+            self._whole_bytes += len(content)
+            self._receipts.append(receipt.line())
+            start = os.path.join(note.home, os.fsdecode(unquote_to_bytes(receipt.folder)))
+            place = _place(stored.path, start)
+            self._replace(place)
+            if stored.has_failed or (sorted_into and not _is_filed(stored, sorted_into)):
+                self._unfinished[place] = number
+                continue
+            self._by_place[_key(place)] = number
+            if place != _place(stored.path):
+                self._by_name[_key(_place(stored.path))] = number
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._receipts)
 
-    def __contains__(self, source: Source) -> bool:
-        return source is not PAUSE and _key(source.name) in self._keys
+    def may_hold(self, source: Source) -> bool:
+        """A quick guess, for a progress bar."""
+        return _key(_place(source.name)) in self._by_place
 
     def remaining(self, sources: Iterable[Source]) -> Iterator[Source]:
         for source in sources:
-            if source in self:
+            if source is not PAUSE and self._holds(source):
                 self.skipped += 1
             else:
                 yield source
 
+    def prepare(self) -> None:
+        """Make the file and its note ready for more records."""
+        self.note.rewrite(self._receipts)
+        os.truncate(self.file.path, self._whole_bytes)
+
+    def answered(self, source: Source) -> None:
+        place = _place(source.name)
+        self._replace(place)
+        # A folder that could not be listed, or a batch that could not be opened, now can.
+        place = _place(source.path)
+        while self._unfinished and place:
+            self._replace(place)
+            place = parent if (parent := os.path.dirname(place)) != place else ""
+
     def tidy(self) -> None:
-        """Drop a cut-off last record, and the failed ones, which are about to be tried again."""
-        if not self._has_failures:
-            os.truncate(self.output, self._whole_bytes)
-            return
-        with atomic_path(self.output.resolve()) as scratch:
-            with self.output.open("rb") as old, scratch.open("wb") as new:
-                new.writelines(content for content, _, failed in self._records(old) if not failed)
-            shutil.copymode(self.output, scratch)
+        """Take out the records that later ones have replaced."""
+        if self._outdated_stamps:
+            stamps = (Receipt.parse(line).stamp for line in self._receipts)
+            self._replaced |= {
+                n for n, stamp in enumerate(stamps) if stamp in self._outdated_stamps
+            }
+        if self._replaced:
+            with replacing(self.file.path) as scratch, scratch.open("wb") as new:
+                new.writelines(chain([self.file.header], self._kept(self.file.records())))
+        if self._replaced or self._has_new_stamps:
+            added = islice(self.note.lines(), len(self._receipts), None)
+            self.note.rewrite(self._kept(chain(self._receipts, added)))
 
-    def _records(self, file: BinaryIO) -> Iterator[tuple[bytes, str | None, bool]]:
-        """Each whole record's bytes, its path (None for a header) and whether it failed."""
-        is_csv = self.format == Format.CSV
-        start, first_bytes = b"path," if is_csv else b'{"path"', file.read(7)
-        if not (first_bytes.startswith(start) or start.startswith(first_bytes)):
-            raise UsageError(f"{self.output}: is not vitcli's {self.format}. Write to a new file.")
-        file.seek(0)
-        lines: list[bytes] = []
-        quotes = 0
-        for number, line in enumerate(file, 1):
-            lines.append(line)
-            quotes += line.count(b'"') if is_csv else 0
-            if quotes % 2 or not line.endswith(b"\n"):  # a name may hold line breaks
-                continue
-            content, lines = b"".join(lines), []
-            try:
-                path, has_failed = _parse_csv(content) if is_csv else _parse_json(content)
-            except (ValueError, LookupError, TypeError, csv.Error) as error:
-                raise UsageError(
-                    f"{self.output}: line {number} is not a record. Remove it, or change -o."
-                ) from error
-            is_header = is_csv and number == 1
-            yield content, None if is_header else path, has_failed and not is_header
+    def _kept(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        return (line for number, line in enumerate(lines) if number not in self._replaced)
+
+    def _replace(self, place: str) -> None:
+        for number in (self._by_place.pop(_key(place), None), self._unfinished.pop(place, None)):
+            if number is not None:
+                self._replaced.add(number)
+
+    def _holds(self, source: Source) -> bool:
+        key = _key(_place(source.name))
+        if (number := self._by_place.get(key, self._by_name.get(key))) is None:
+            return False
+        receipt = Receipt.parse(self._receipts[number])
+        now = _unchanged(source, receipt.identity)
+        if key in self._by_place:
+            if now is None and source.row is not None:  # the batch may now have fewer rows
+                self._outdated_stamps.add(receipt.stamp)
+            elif now is not None and now != receipt.identity:
+                self._receipts[number] = Receipt(receipt.record, receipt.folder, *now).line()
+                self._has_new_stamps = True
+        return now is not None
+
+    def _checked_records(self) -> Iterator[tuple[bytes, Stored, Receipt]]:
+        header, lines, is_checked = self.note.header(), self.note.lines(), False
+        settings = header.settings if header else {}
+        changed = [key for key, value in settings.items() if self.note.settings.get(key) != value]
+        unknown = Identity(f"{BEFORE}{self.file.path.stat().st_mtime_ns}")
+        for content in self.file.records():
+            digest, receipt, has_passed_any = record_digest(content), None, False
+            for line in lines:  # passes the receipts of records that were taken out
+                if line.startswith(digest.encode()):
+                    receipt = Receipt.parse(line)
+                    break
+                has_passed_any = True
+            stored = self.file.parse(content)
+            if receipt is None and has_passed_any:
+                raise self.file.refusal(f"was edited, or replaced by another file: {stored.path}")
+            if not (stored.has_failed or is_checked):
+                if not (header and (receipt or header.first_record.startswith(digest))):
+                    name = self.note.path.name
+                    raise self.file.refusal(f"has no {name} beside it, or that of another file")
+                if changed:
+                    raise self.file.refusal(f"was written with another {' and '.join(changed)}")
+                is_checked = True
+            # Notes of version 1 have no receipts, and a power cut may take the last ones.
+            yield (
+                content,
+                stored,
+                receipt or self.note.receipt(content, Source(stored.path, identity=unknown)),
+            )
 
 
-def _parse_json(content: bytes) -> tuple[str, bool]:
-    # Numbers are not converted, which would take most of the time.
-    record = json.loads(content, parse_float=len)
-    return os.fspath(record["path"]), "error" in record
+def _unchanged(source: Source, earlier: Identity) -> Identity | None:
+    if not earlier.stamp.startswith(BEFORE):
+        return identity_if_unchanged(source, earlier)
+    with suppress(OSError, ImageError):
+        if os.stat(source.path).st_mtime_ns > int(earlier.stamp[1:]) + SETTLED_AFTER_NS:
+            return None
+        return identified(source).identity
+    return earlier
 
 
-def _parse_csv(content: bytes) -> tuple[str, bool]:
-    path, *_, error = next(csv.reader([content.decode(errors="surrogateescape")]))
-    return path, bool(error)
+def _is_filed(stored: Stored, folder: Path) -> bool:
+    return os.path.exists(folder.joinpath(*Path(stored.destination or "").parts[-2:]))
 
 
-def _key(path: str) -> bytes:
-    return hashlib.blake2b(os.fsencode(os.path.abspath(path)), digest_size=15).digest()
+def _place(path: str, start: str = "") -> str:
+    return path if is_url(path) else os.path.abspath(os.path.join(start, path))
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _key(place: str) -> bytes:
+    return hashlib.blake2b(os.fsencode(place), digest_size=15).digest()

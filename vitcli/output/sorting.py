@@ -5,22 +5,26 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from vitcli.errors import ImageError
-from vitcli.files import atomic_path, is_same_file, writing
 from vitcli.images.sources import is_url, open_bytes
 from vitcli.output.text import UNPRINTABLE
 from vitcli.results import Result
 from vitcli.spec import SortBy
+from vitcli.storage.atomic import locked, replacing, writing
+from vitcli.storage.identity import is_same_file
 
 UNSURE = "unsure"
 MAX_NAME_BYTES = 200
+FICLONE = 0x40049409
 RESERVED = re.compile(r"unsure|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
 
@@ -48,7 +52,7 @@ class Sorter:
         self,
         folder: Path,
         labels: Sequence[str],
-        sort_by: SortBy = SortBy.LINK,
+        sort_by: SortBy = SortBy.COPY,
         min_score: float | None = None,
         dry_run: bool = False,
     ) -> None:
@@ -80,45 +84,51 @@ class Sorter:
 
     def _place(self, path: str, folder: Path) -> Path:
         origin = path if is_url(path) else os.path.abspath(path)
+        if not self.dry_run:
+            folder.mkdir(parents=True, exist_ok=True)
         for target in candidate_paths(origin, folder / os.path.basename(origin)):
             slot = hash(str(target).casefold())
             if self._owners.get(slot, hash(origin)) != hash(origin):
                 continue
-            if os.path.lexists(target):
-                if not _holds(target, origin):
-                    continue
-                self.present += 1
-            else:
-                try:
+            # Parallel runs, such as shards, take turns at each name.
+            with nullcontext() if self.dry_run else locked(target, wait=True):
+                if not os.path.lexists(target):
                     if not self.dry_run:
                         self._create(origin, target)
-                except FileExistsError:
-                    if not os.path.lexists(target):
-                        raise
-                    continue  # a parallel run took the name
-                self.added += 1
+                    self.added += 1
+                elif _holds(target, origin):
+                    self.present += 1
+                else:
+                    continue
             self._owners[slot] = hash(origin)
             return target
         raise AssertionError("the candidates never end")
 
     def _create(self, origin: str, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
         if self.sort_by == SortBy.SYMLINK and not is_url(origin):
             os.symlink(origin, target)
             return
         if self.sort_by == SortBy.LINK and not is_url(origin):
-            try:
+            with suppress(OSError):  # another file system, or one without hard links
                 os.link(os.path.realpath(origin), target)
                 return
-            except FileExistsError:
-                raise
-            except OSError:
-                pass  # another file system, or one without hard links
-        with open_bytes(origin) as original, atomic_path(target, replace=False) as scratch:
-            with scratch.open("wb") as copy:
-                shutil.copyfileobj(original, copy)
+        with replacing(target) as scratch:
+            if not _clone(origin, scratch):
+                with open_bytes(origin) as original, scratch.open("wb") as copy:
+                    shutil.copyfileobj(original, copy)
             if not is_url(origin):
                 shutil.copystat(origin, scratch)
+
+
+def _clone(origin: str, target: Path) -> bool:
+    """Make a copy that shares its blocks until either file is edited, as Btrfs and XFS can."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError), open(origin, "rb") as original, target.open("wb") as copy:
+            fcntl.ioctl(copy, FICLONE, original.fileno())
+            return True
+    return False
 
 
 def _shortened(name: str) -> str:

@@ -22,7 +22,10 @@ class Writer:
         return b""
 
     def write(self, result: Result) -> None:
-        content = (self.opening() if self.is_first else b"") + self.encode(result)
+        self.emit(self.encode(result))
+
+    def emit(self, record: bytes) -> None:
+        content = (self.opening() if self.is_first else b"") + record
         self.is_first = False
         self.stream.write(content)
         self.stream.flush()

@@ -3,10 +3,10 @@
 import os
 import time
 
-from vitcli import cache
 from vitcli.classifier import Classifier
 from vitcli.pipeline import run_pipeline
 from vitcli.progress import Progress
+from vitcli.storage import cache
 from vitcli.training.augmentation import AugmentingLoader
 from vitcli.training.recipe import Recipe
 from vitcli.training.splitting import Example, report_skipped

@@ -71,12 +71,11 @@ class HeadTask(Task):
         self.head = Head(mean, damping / spread[:, None] / size, {})
         self._inputs = whitened.div_(size)
         self._validation = self.head.whiten(torch.from_numpy(stacked(features, split.validation)))
-        self._classes = len(split.classes)
         self.reset()
 
     def reset(self) -> None:
-        weight = torch.zeros(self._classes, len(self.head.mean))
-        self.parameters = {"head.weight": weight, "head.bias": torch.zeros(self._classes)}
+        weight = torch.zeros(self.num_classes, len(self.head.mean))
+        self.parameters = {"head.weight": weight, "head.bias": torch.zeros(self.num_classes)}
         self.head = replace(self.head, parameters=self.parameters)
 
     def train_logits(self, batches: list[Tensor], epoch: int) -> Iterator[Tensor]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from vitcli import cache
 from vitcli.checkpoints.five_tensor import five_tensor_metadata
 from vitcli.checkpoints.native import save_native
 from vitcli.checkpoints.tensor_files import save_tensors
@@ -17,16 +16,17 @@ from vitcli.datasets import read_dataset
 from vitcli.engines.devices import resolve_device
 from vitcli.engines.eager import true_float32
 from vitcli.engines.engine import usable_cores
-from vitcli.errors import DivergedError, ImageError, UsageError
+from vitcli.errors import ImageError, TrainingFailedError, UsageError
 from vitcli.images.discovery import describe_passed_over
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
 from vitcli.model.weights import Tensors
 from vitcli.novelty import fit_known_region
-from vitcli.output.destination import check_output_path
 from vitcli.pipeline import map_batches
 from vitcli.progress import SILENT, Progress
 from vitcli.spec import ModelSpec, Precision, Scoring
+from vitcli.storage import cache
+from vitcli.storage.outputs import holds_data
 from vitcli.training.features import embed_examples
 from vitcli.training.head import Features, HeadTask, choose_schedule, stacked
 from vitcli.training.loop import State, Task, fit
@@ -48,6 +48,8 @@ FROM_SCRATCH = Schedule(
     100, 32, learning_rate=2e-3, weight_decay=0.05, patience=40, label_smoothing=0.1
 )
 
+ADVICE = "Lower --learning-rate, or check the labels."
+
 log = logging.getLogger(__name__)
 
 
@@ -59,12 +61,13 @@ def train(
     *,
     validation: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
     """Train from a backbone or from scratch, write the model, and return what was measured.
 
     Raises:
-        DivergedError: the loss stopped being finite. The best model so far has been written.
+        TrainingFailedError: the run diverged or learnt nothing. No existing model is replaced.
     """
     output, recipe = Path(output), recipe or Recipe()
     records, places = RunRecords(output), [data] if validation is None else [data, validation]
@@ -72,12 +75,19 @@ def train(
         *map(Path, places),
         *([] if isinstance(start, Scratch) else start.checkpoint.files_and_configs),
     ]
-    check_output_path(output, inputs, is_model=True)
-    check_output_path(records.csv, inputs)
-    if records.checkpoint.exists() and not resume:
-        raise UsageError(
-            f"{records.checkpoint}: holds an unfinished run. Add --resume, or delete it."
-        )
+    with records.claimed(inputs, overwrite, resume):
+        return _train(places, start, recipe, records, resume, progress)
+
+
+def _train(
+    places: list[str | os.PathLike[str]],
+    start: Classifier | Scratch,
+    recipe: Recipe,
+    records: RunRecords,
+    resume: bool,
+    progress: Progress,
+) -> dict[str, Any]:
+    output = records.model
     if start.options.threads:
         torch.set_num_threads(start.options.threads)
     threads = start.options.threads or usable_cores()
@@ -87,11 +97,20 @@ def train(
         if dataset.passed_over:
             log.info("%s: %s", dataset.name, describe_passed_over(dataset.passed_over))
     examples = distinct_examples(datasets, threads, progress)
-    run = _Run([d.name for d in datasets], examples, recipe, records, device, threads, progress)
+    run = _Run(
+        [d.name for d in datasets], examples, recipe, records, resume, device, threads, progress
+    )
 
     with true_float32(), torch.enable_grad():
         fitted = run.from_scratch(start) if isinstance(start, Scratch) else run.on_backbone(start)
     split, best = fitted.split, fitted.state.best_epoch
+    failure = _failure(fitted.state)
+    # Fine-tuning starts from a fitted head, which is a model already.
+    has_learnt = fitted.state.beats_guessing and bool(best.epoch or recipe.unfreeze)
+    if failure and (holds_data(output) or not has_learnt):
+        records.checkpoint.unlink(missing_ok=True)
+        outcome = f"{output} is as it was" if holds_data(output) else "Nothing was written"
+        raise TrainingFailedError(f"{failure} {outcome}. {ADVICE}")
     report = {
         **fitted.details,
         "classes": len(split.classes),
@@ -127,12 +146,20 @@ def train(
     records.write_plot(fitted.state.history)
     records.checkpoint.unlink(missing_ok=True)
     if fitted.state.diverged:
-        raise DivergedError(
-            f"The loss was no longer finite in epoch {len(fitted.state.history)}, so training "
-            f"stopped. {output} holds the best model so far, from epoch {best.epoch}. "
-            "Lower --learning-rate."
+        raise TrainingFailedError(
+            f"{failure} {output} holds the best model so far, from epoch {best.epoch}. {ADVICE}"
         )
+    if failure:
+        log.info("No epoch beat the new head alone, so the blocks stay as they were.")
     return report
+
+
+def _failure(state: State) -> str | None:
+    if state.diverged:
+        return f"The loss was no longer finite in epoch {len(state.history)}, so training stopped."
+    if not state.beats_guessing:
+        return "No epoch did better on the validation pictures than guessing."
+    return None if state.best_epoch.epoch else "No epoch did better than the run's start."
 
 
 @dataclass(frozen=True)
@@ -153,6 +180,7 @@ class _Run:
     """Of the data, and of the validation set if one is given."""
     recipe: Recipe
     records: RunRecords
+    resume: bool
     device: str
     threads: int
     progress: Progress
@@ -201,8 +229,6 @@ class _Run:
             tuning = FineTuning(split, recipe, backbone.loader, self.device, self.threads)
             tuning.start(tensors, task.head, blocks)
             state = self._fit(tuning, FINE_TUNING.following(recipe), split, backbone.fingerprint)
-            if not state.best_epoch.epoch:
-                log.info("No epoch beat the new head alone, so the blocks stay as they were.")
             tensors = tuning.backbone | tuning.head.folded()
             return _Fitted(spec, tensors, split, state, *self._embeddings(tuning), details)
         state = self._fit(task, schedule, split, backbone.fingerprint)
@@ -265,7 +291,7 @@ class _Run:
             if isinstance(task, PixelTask):
                 log.info("%s", state.history[-1])
 
-        if resumed := self.records.restore(task.parameters, identity):
+        if resumed := self.records.restore(task.parameters, identity) if self.resume else None:
             log.info("Resuming after epoch %d.", resumed.history[-1].epoch)
         state = fit(task, schedule, resumed, after_epoch, self.progress)
         load_into(task.parameters, state.best)

@@ -29,6 +29,7 @@ class Task(ABC):
             torch.tensor([indices[example.label] for example in examples], dtype=torch.long)
             for examples in (split.train, split.validation)
         )
+        self.num_classes = len(indices)
         counts = self.train_targets.bincount(minlength=len(indices))
         self.class_weights = counts.sum() / (len(counts) * counts) if balance else None
 
@@ -67,6 +68,7 @@ class State:
     history: list[Epoch] = field(default_factory=list)
     """Starts with epoch 0, before any step."""
     diverged: bool = False
+    beats_guessing: bool = False
 
     @property
     def best_epoch(self) -> Epoch:
@@ -115,6 +117,9 @@ def fit(
         if state.best_epoch.epoch == epoch:
             state.best = _copy(parameters)
         after_epoch(state)
+    targets = task.validation_targets
+    guessing = _loss(task, torch.zeros(len(targets), task.num_classes), targets, 0.0).item()
+    state.beats_guessing = state.best_epoch.val_loss < guessing * (1 - 1e-4)
     return state
 
 

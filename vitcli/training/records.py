@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, fields
 from pathlib import Path
 
@@ -10,8 +12,9 @@ import torch
 
 from vitcli.checkpoints.tensor_files import TensorFiles, save_tensors
 from vitcli.errors import UsageError
-from vitcli.files import atomic_path, write_atomically
 from vitcli.model.weights import Tensors, parts_named
+from vitcli.storage.atomic import replacing, write_whole
+from vitcli.storage.outputs import MODEL_SUFFIXES, claim
 from vitcli.training.loop import Epoch, State
 
 FORMAT_KEY = "vitcli_training_format"
@@ -20,10 +23,23 @@ FORMAT_VERSION = "1"
 
 class RunRecords:
     def __init__(self, output: Path) -> None:
+        self.model = output
         self.checkpoint, self.csv, self.plot = (
             output.with_name(f"{output.stem}.{ending}")
             for ending in ("checkpoint.safetensors", "history.csv", "history.png")
         )
+
+    @contextmanager
+    def claimed(self, inputs: list[Path], overwrite: bool, resume: bool) -> Iterator[None]:
+        """Only a run that was let in left a checkpoint, so resuming it may replace the model."""
+        way_out = "--resume to continue that unfinished run or --overwrite to start again"
+        may_replace = overwrite or (resume and self.checkpoint.exists())
+        with ExitStack() as claims:
+            claims.enter_context(claim(self.checkpoint, may_replace, inputs, way_out=way_out))
+            claims.enter_context(claim(self.model, may_replace, inputs, MODEL_SUFFIXES))
+            for path in (self.csv, self.plot):
+                claims.enter_context(claim(path, may_replace, inputs))
+            yield
 
     def save(self, parameters: Tensors, state: State, identity: dict[str, str]) -> None:
         groups = {"parameters": parameters, "best": state.best, "moments": state.moments}
@@ -36,7 +52,6 @@ class RunRecords:
             "history": json.dumps(list(map(astuple, state.history))),
         }
         save_tensors(self.checkpoint, tensors, metadata)
-        self.write_csv(state.history)
 
     def restore(self, parameters: Tensors, identity: dict[str, str]) -> State | None:
         """Load the checkpoint, if there is one, into `parameters`."""
@@ -62,7 +77,7 @@ class RunRecords:
         text = io.StringIO()
         header = [field.name for field in fields(Epoch)]
         csv.writer(text, lineterminator="\n").writerows([header, *map(astuple, history[1:])])
-        write_atomically(self.csv, text.getvalue().encode())
+        write_whole(self.csv, text.getvalue().encode())
 
     def write_plot(self, history: list[Epoch]) -> None:
         from matplotlib.figure import Figure
@@ -76,7 +91,7 @@ class RunRecords:
             axes.set(xlabel="epoch", ylabel=measure)
             axes.locator_params(axis="x", integer=True)
             axes.legend()
-        with atomic_path(self.plot) as scratch:
+        with replacing(self.plot) as scratch:
             figure.savefig(scratch, format="png", dpi=110)
 
 

@@ -5,12 +5,10 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from io import BufferedReader
-from typing import cast
 
 from vitcli.datasets import Dataset
 from vitcli.errors import ImageError, UsageError
-from vitcli.images.sources import Source, open_bytes
+from vitcli.images.sources import Source, identified
 from vitcli.pipeline import map_batches
 from vitcli.progress import Progress
 
@@ -41,8 +39,7 @@ def content_digest(source: Source) -> str:
         raise ImageError(source.error)
     if source.row is not None:
         raise ImageError("is a tensor batch. Training takes pictures.")
-    with open_bytes(source.path) as file:
-        return hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()[:32]
+    return identified(source).identity.digest
 
 
 def distinct_examples(

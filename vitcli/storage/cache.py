@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,14 +16,13 @@ import msgspec
 from platformdirs import user_cache_path
 
 from vitcli.errors import OutputError, UsageError
-from vitcli.files import PARTIAL_SUFFIX, atomic_path
+from vitcli.storage.atomic import WORKING_FILE, locked, replacing
+from vitcli.storage.identity import digest_of, settled_stamp
 
 DEFAULT_LIMIT_GB = 8.0
 HASH_DIRECTLY_BELOW = 8 << 20
-# A second write within the file system's clock tick would leave the timestamps as they are.
-SETTLED_AFTER_NS = 2_000_000_000
 ABANDONED_AFTER_S = 3600
-OWN_SUFFIXES = (".entry", ".sum", ".digest", PARTIAL_SUFFIX)
+OWN_FILE = re.compile(r"[0-9a-f]{40}\.(entry|sum|digest)")
 
 log = logging.getLogger(__name__)
 
@@ -38,34 +38,27 @@ def key_of(*parts: object) -> str:
 @cache
 def code_version() -> str:
     """Changes with vitcli's source and torch's version, and does not import torch."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     if (torch := find_spec("torch")) and torch.origin:
         sources.append(Path(torch.origin).with_name("version.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def content_digest(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def file_digest(path: Path) -> str:
-    """The SHA-256 of a file, remembered for as long as its inode and timestamps stay the same."""
-    stat = path.stat()
-    if stat.st_size < HASH_DIRECTLY_BELOW:
-        return content_digest(path)
-    stamp = key_of(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    memo = cache_folder() / f"{stamp}.digest"
-    with suppress(OSError, ValueError):
-        digest, check = memo.read_text().split()
-        if check == key_of(stamp, digest):
-            return digest
-    settled = time.time_ns() - stat.st_ctime_ns > SETTLED_AFTER_NS
-    digest = content_digest(path)
-    if settled:
-        with suppress(OSError):
-            memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            memo.write_text(f"{digest} {key_of(stamp, digest)}")
+    """The SHA-256 of a file, remembered for as long as its stamp stays the same."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_size < HASH_DIRECTLY_BELOW or not (stamp := settled_stamp(status)):
+            return digest_of(file)
+        memo = cache_folder() / f"{key_of(status.st_dev, stamp)}.digest"
+        with suppress(OSError, ValueError):
+            digest, check = memo.read_text().split()
+            if check == key_of(stamp, digest):
+                return digest
+        digest = digest_of(file)
+    with suppress(OSError):
+        memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        memo.write_text(f"{digest} {key_of(stamp, digest)}")
     return digest
 
 
@@ -88,10 +81,11 @@ def store(key: str, write: Callable[[Path], object]) -> None:
     limit = _limit_bytes()
     try:
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with atomic_path(entry) as scratch:
-            write(scratch)
-            checksum = key_of(key, content_digest(scratch))
-        entry.with_suffix(".sum").write_text(checksum)
+        with locked(entry):
+            with replacing(entry) as scratch:
+                write(scratch)
+                checksum = key_of(key, file_digest(scratch))
+            entry.with_suffix(".sum").write_text(checksum)
         _evict(entry.parent, limit)
     except (OSError, OutputError) as error:
         log.info("The cache was not updated, so the next run repeats this work: %s", error)
@@ -109,13 +103,14 @@ def _evict(folder: Path, limit: float) -> None:
     """Remove the least recently used entries beyond the limit, and what killed runs left."""
     groups: dict[str, list[tuple[Path, os.stat_result]]] = {}
     for path in folder.iterdir():
-        if path.suffix not in OWN_SUFFIXES:
-            continue
         with suppress(FileNotFoundError):  # a parallel run may be evicting too
             stat = path.stat()
-            if path.suffix != PARTIAL_SUFFIX:
+            if OWN_FILE.fullmatch(path.name):
                 groups.setdefault(path.stem, []).append((path, stat))
-            elif time.time() - stat.st_mtime > ABANDONED_AFTER_S:
+            elif (
+                WORKING_FILE.fullmatch(path.name)
+                and time.time() - stat.st_mtime > ABANDONED_AFTER_S
+            ):
                 path.unlink()
     used = 0
     for group in sorted(groups.values(), key=lambda files: -max(s.st_mtime for _, s in files)):
