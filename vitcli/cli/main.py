@@ -2,9 +2,10 @@
 
 import io
 import os
+import re
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -12,6 +13,15 @@ from vitcli import __version__
 from vitcli.cli import classify, embed, evaluate, explain, inspect, optimize, train
 from vitcli.cli.signals import interrupt_on_signals
 from vitcli.errors import TargetMissedError, TrainingFailedError, VitcliError
+from vitcli.cli.standard_streams import replace_closed_streams
+from vitcli.output.text import printable
+
+# As torch, OpenVINO, C++, the system's loader and Python's threads word it.
+FAILED_ALLOCATION = re.compile(
+    r"(can't|cannot|failed to) allocate|not enough memory|bad.alloc|failed to map segment"
+    r"|can't start new thread",
+    re.IGNORECASE,
+)
 
 # Plain help: rich's would take longer to import than all the rest.
 app = typer.Typer(
@@ -53,6 +63,7 @@ def _root(
 
 
 def main() -> None:
+    replace_closed_streams()
     # numpy's idle BLAS threads would spin on the engine's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     warnings.filterwarnings("ignore", module=r"PIL\.")  # oddities of single files
@@ -62,7 +73,15 @@ def main() -> None:
     try:
         app(prog_name="vitcli")
     except VitcliError as error:
-        from vitcli.output.text import printable
+        _fail(str(error), 1 if isinstance(error, TrainingFailedError | TargetMissedError) else 2)
+    except (MemoryError, RuntimeError, OSError, ImportError) as error:
+        if not isinstance(error, MemoryError) and not FAILED_ALLOCATION.search(str(error)):
+            raise
+        lacking = "threads or memory" if "new thread" in str(error) else "memory"
+        what = " ".join([f"ran out of {lacking}", *getattr(error, "__notes__", ())])
+        _fail(f"{what}. Allow more, or lower --threads, --batch-size or --max-pixels.", 2)
 
-        print(f"Error: {printable(str(error)).rstrip()}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, TrainingFailedError | TargetMissedError) else 2)
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"Error: {printable(message).rstrip()}", file=sys.stderr)
+    sys.exit(code)

@@ -96,6 +96,7 @@ def reporting(quiet: bool, bar: bool = True) -> Iterator[Progress]:
 
 def data_stream(progress: Progress) -> BinaryIO:
     """Binary stdout, with a buffer that holds any record whole."""
+    sys.stdout.write("")  # a closed one is refused before any work is done
     if isinstance(progress, Bar) and sys.stdout.isatty():
         return cast(BinaryIO, _AboveBar(progress))
     try:
