@@ -11,6 +11,7 @@ from vitcli.checkpoints.zero_shot import text_head
 from vitcli.engines import Engine, EngineOptions, Outputs, open_engine
 from vitcli.errors import UsageError, WeightsError
 from vitcli.images.discovery import Discovery, Input
+from vitcli.images.exclusion import Globs
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
 from vitcli.novelty import Novelty
@@ -95,7 +96,7 @@ class Classifier:
         return cache.key_of(self.checkpoint.fingerprint, settings)
 
     def classify(
-        self, inputs: Input | Iterable[Input], *, reject_unknown: bool = False
+        self, inputs: Input | Iterable[Input], *, reject_unknown: bool = False, exclude: Globs = ()
     ) -> Iterator[Result]:
         """One result for each picture, in input order. Inputs are read a few batches ahead."""
         self.require_head()
@@ -112,10 +113,10 @@ class Classifier:
             unknown = novelty.is_unknown(row.embeddings) if novelty else None
             return Result(source, logits, unknown=unknown, classes=self.classes)
 
-        return self._results(inputs, finish, embeddings=reject_unknown)
+        return self._results(inputs, exclude, finish, embeddings=reject_unknown)
 
     def embed(
-        self, inputs: Input | Iterable[Input], *, normalize: bool = False
+        self, inputs: Input | Iterable[Input], *, normalize: bool = False, exclude: Globs = ()
     ) -> Iterator[Result]:
         """As `classify`, with the embedding that the checkpoint's head reads."""
 
@@ -124,7 +125,7 @@ class Classifier:
                 source, embedding=unit_length(row.embeddings) if normalize else row.embeddings
             )
 
-        return self._results(inputs, finish, embeddings=True)
+        return self._results(inputs, exclude, finish, embeddings=True)
 
     def require_head(self) -> None:
         if not self.labels:
@@ -144,10 +145,11 @@ class Classifier:
     def _results(
         self,
         inputs: Input | Iterable[Input],
+        exclude: Globs,
         finish: Callable[[Source, Outputs], Result],
         embeddings: bool,
     ) -> Iterator[Result]:
-        sources = Discovery().sources(inputs)
+        sources = Discovery(exclude=exclude).sources(inputs)
         if self._runner:
             rows = self._runner(self, sources, embeddings)
         else:

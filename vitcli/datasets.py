@@ -13,6 +13,7 @@ from typing import Any
 
 from vitcli.errors import UsageError
 from vitcli.images.discovery import Discovery
+from vitcli.images.exclusion import Globs, Listed
 from vitcli.images.formats import PICTURE_SUFFIXES
 from vitcli.images.sources import Source, is_url
 from vitcli.storage.text import read_text
@@ -34,8 +35,8 @@ class Dataset:
     passed_over: Counter[str]
 
 
-def read_dataset(data: str | os.PathLike[str]) -> Dataset:
-    path, discovery = Path(data), Discovery()
+def read_dataset(data: str | os.PathLike[str], exclude: Globs = ()) -> Dataset:
+    path, discovery = Path(data), Discovery(exclude=exclude)
     pairs = list(_from_folders(path, discovery) if path.is_dir() else _from_table(path, discovery))
     if not pairs:
         raise UsageError(
@@ -56,10 +57,11 @@ def read_dataset(data: str | os.PathLike[str]) -> Dataset:
 
 def _from_folders(folder: Path, discovery: Discovery) -> Iterator[tuple[Source, str]]:
     try:
-        entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise UsageError(f"{folder}: {error.strerror}. Check its rights.") from error
-    classes = [path for path in entries if path.is_dir() and path.name != "__MACOSX"]
+    entries = [path for path in visible if not discovery.passes_over(str(path))]
+    classes = [path for path in entries if path.is_dir()]
     if len(classes) > 1 and {path.name.lower() for path in classes} <= SPLIT_NAMES:
         raise UsageError(f"{folder}: holds splits, not classes. Name one, such as {classes[-1]}.")
     if loose := len(entries) - len(classes):
@@ -79,6 +81,9 @@ def _from_table(table: Path, discovery: Discovery) -> Iterator[tuple[Source, str
             raise UsageError(f"{table}: {place} has no path. Fill it in, or remove the entry.")
         if type(label) not in (str, int) or not str(label).strip():
             raise UsageError(f"{table}: {place} has no single label. Give it one, or remove it.")
+        if reason := discovery.exclusion.of_input(Listed(path)):
+            discovery.passed_over[reason] += 1
+            continue
         for source in discovery.sources(_resolved(path, table.parent)):
             yield source, " ".join(str(label).split())
 

@@ -8,6 +8,7 @@ from vitcli.checkpoints.matching import ClassMatcher
 from vitcli.classifier import Classifier
 from vitcli.datasets import read_dataset
 from vitcli.errors import UsageError
+from vitcli.images.exclusion import Globs
 from vitcli.output.evaluation import ClassScore, Evaluation, Failure, Mistake
 from vitcli.progress import SILENT, Progress
 
@@ -17,11 +18,12 @@ def evaluate(
     data: str | os.PathLike[str],
     *,
     skip_unknown: bool = False,
+    exclude: Globs = (),
     progress: Progress = SILENT,
 ) -> Evaluation:
     """Classes are matched by name. One that the model lacks is an error, unless skipped."""
     classifier.require_head()
-    dataset, names = read_dataset(data), classifier.labels
+    dataset, names = read_dataset(data, exclude), classifier.labels
     matcher = ClassMatcher(names)
     indices = {label: matcher.find(label) for label in dict.fromkeys(dataset.labels)}
     skipped = Counter(label for label in dataset.labels if indices[label] is None)

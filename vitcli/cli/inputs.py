@@ -12,6 +12,7 @@ from typing import Any
 from vitcli.cli.terminal import Bar
 from vitcli.errors import UsageError
 from vitcli.images.discovery import Discovery, describe_passed_over, read_paths
+from vitcli.images.exclusion import Listed, is_system_folder
 from vitcli.images.formats import BATCH_SUFFIXES
 from vitcli.images.sources import PAUSE, Source, is_url, shard_of
 from vitcli.progress import Progress
@@ -22,9 +23,12 @@ class Inputs:
 
     def __init__(self, options: dict[str, Any], excluded: Iterable[Path] = ()) -> None:
         self.names: list[str] = list(options["inputs"])
+        if len(self.names) > 1:  # a shell's `*` lists system folders too
+            self.names = [Listed(name) if is_system_folder(name) else name for name in self.names]
         self.null, self.excluded = options.get("null", False), tuple(excluded)
         self.shard = _parse_shard(options.get("shard"))
-        self.discovery = Discovery(self.excluded)
+        self.globs = options.get("exclude") or ()
+        self.discovery = Discovery(self.excluded, self.globs)
         if all(
             name != "-" and not is_url(name) and not os.path.lexists(name) for name in self.names
         ):
@@ -56,7 +60,7 @@ class Inputs:
         if isinstance(progress, Bar) and not any(
             name == "-" or is_url(name) for name in self.names
         ):
-            sources = self._own_part(self._walk(Discovery(self.excluded)))
+            sources = self._own_part(self._walk(Discovery(self.excluded, self.globs)))
             threading.Thread(
                 target=lambda: progress.set_total(sum(map(is_wanted, sources))), daemon=True
             ).start()

@@ -16,6 +16,10 @@ from vitcli.storage.identity import Identity, stamp_of
 Shape = tuple[int, ...]
 
 
+class NotABatchError(ImageError):
+    """A sound file that holds something else, such as a model's weights."""
+
+
 def rows_of(path: str) -> Iterator[Source]:
     identity, (shape, _) = Identity(_stamp(path)), _read(path, None)
     return (Source(path, row, identity=identity) for row in range(shape[0]))
@@ -48,14 +52,14 @@ def _read(path: str, row: int | None) -> tuple[Shape, NDArray[np.floating]]:
             return shape, np.empty(0) if row is None else _npy_row(path, batch, row)
         with safe_open(path, framework="numpy", backend="pread") as file:
             if len(names := file.keys()) != 1:
-                raise ImageError(f"holds {len(names)} tensors. Save one, shaped (N, C, H, W).")
+                raise NotABatchError(f"holds {len(names)} tensors. Save one, shaped (N, C, H, W).")
             view = file.get_slice(names[0])
             shape = _checked(tuple(view.get_shape()))
             if view.get_dtype() == "BF16":
                 raise ImageError("is bfloat16, which numpy cannot read. Save it as float32.")
             return shape, np.empty(0) if row is None else view[row : row + 1][0]
     except (OSError, ValueError, IndexError, TypeError, EOFError, SafetensorError) as error:
-        raise ImageError(
+        raise (NotABatchError if "Python objects" in str(error) else ImageError)(
             f"is not a readable tensor batch: {describe(error)}. Save it again."
         ) from error
 
@@ -88,5 +92,5 @@ def _stamp(path: str) -> str:
 
 def _checked(shape: Shape) -> Shape:
     if len(shape) != 4 or 0 in shape:
-        raise ImageError(f"has shape {shape}. Save a batch shaped (N, C, H, W).")
+        raise NotABatchError(f"has shape {shape}. Save a batch shaped (N, C, H, W).")
     return shape

@@ -10,7 +10,8 @@ from PIL import Image
 
 from vitcli.errors import ImageError, UsageError
 from vitcli.images import remote
-from vitcli.images.arrays import rows_of
+from vitcli.images.arrays import NotABatchError, rows_of
+from vitcli.images.exclusion import Exclusion, Globs, Listed
 from vitcli.images.formats import (
     BATCH_SUFFIXES,
     PICTURE_SUFFIXES,
@@ -30,7 +31,10 @@ MAX_NAMED_REMEMBERED = 10_000
 class Discovery:
     """One walk. `passed_over` counts, by reason, what folders held besides pictures."""
 
-    def __init__(self, excluded: Iterable[str | os.PathLike[str]] = ()) -> None:
+    def __init__(
+        self, excluded: Iterable[str | os.PathLike[str]] = (), exclude: Globs = ()
+    ) -> None:
+        self.exclusion = Exclusion(exclude)
         self.passed_over: Counter[str] = Counter()
         self._excluded = {os.path.realpath(path) for path in excluded}
         self._visited: set[tuple[int, int]] = set()
@@ -44,7 +48,9 @@ class Discovery:
                 yield given
             elif isinstance(given, Image.Image):
                 yield _snapshot(given, index)
-            elif is_url(path := os.fsdecode(given)):
+            elif reason := self.exclusion.of_input(path := os.fsdecode(given)):
+                self.passed_over[reason] += 1
+            elif is_url(path := str(path)):  # no longer `Listed`, which encoders do not know
                 yield from self._url(path)
             elif self._excluded and self._is_excluded(path):
                 self.passed_over["in the output folder"] += 1
@@ -54,6 +60,13 @@ class Discovery:
                 if len(self._named) < MAX_NAMED_REMEMBERED:
                     self._named.add(os.path.abspath(path))
                 yield from _named_file(path)
+
+    def passes_over(self, path: str) -> bool:
+        """Whether a folder's entry is left out for its name, which is then counted."""
+        is_hidden = os.path.basename(path).startswith(".")
+        if reason := "hidden" if is_hidden else self.exclusion.of_entry(path):
+            self.passed_over[reason] += 1
+        return reason is not None
 
     def _was_walked(self, path: str) -> bool:
         """Whether a folder has given this file already, as in the output of a bare `find`."""
@@ -100,8 +113,7 @@ class Discovery:
         names.sort()
         for name in names:
             path = os.path.join(folder, name)
-            if name.startswith("."):
-                self.passed_over["hidden"] += 1
+            if self.passes_over(path):
                 continue
             try:
                 mode = os.stat(path).st_mode if name in unusual else stat.S_IFREG
@@ -124,8 +136,10 @@ class Discovery:
         elif suffix in BATCH_SUFFIXES and not is_url(path):
             try:
                 yield from rows_of(path)
-            except ImageError:
+            except NotABatchError:
                 self.passed_over["not a tensor batch"] += 1
+            except ImageError as error:
+                yield Source(path, error=str(error))
         elif suffix in PICTURE_SUFFIXES or _may_be_picture(path):
             yield Source(path)
         else:
@@ -148,9 +162,7 @@ class Discovery:
             return
         for name, is_folder in entries:
             child = f"{url.rstrip('/')}/{name}"
-            if name.startswith("."):
-                self.passed_over["hidden"] += 1
-            else:
+            if not self.passes_over(child):
                 yield from self._remote_folder(child) if is_folder else self._file(child)
 
 
@@ -172,7 +184,7 @@ def read_paths(stream: BufferedIOBase, null: bool = False) -> Iterator[str | Sou
             raise UsageError("stdin: a path is over 64 KiB long. Check the use of --null.")
         for line in lines:
             if line.strip():
-                yield os.fsdecode(line if null else line.removesuffix(b"\r"))
+                yield Listed(os.fsdecode(line if null else line.removesuffix(b"\r")))
         if not chunk:
             return
         yield PAUSE

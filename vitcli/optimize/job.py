@@ -16,6 +16,7 @@ from vitcli.engines import Outputs
 from vitcli.engines.engine import Array, usable_cores
 from vitcli.errors import TargetMissedError, UsageError
 from vitcli.images.discovery import Discovery, Input
+from vitcli.images.exclusion import Globs
 from vitcli.optimize import planning
 from vitcli.optimize.calibration import calibrate
 from vitcli.optimize.sampling import draw_sample
@@ -41,6 +42,7 @@ def optimize(
     sample: int = DEFAULT_SAMPLE,
     seed: int = 0,
     overwrite: bool = False,
+    exclude: Globs = (),
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
     """Write the fastest form found that keeps `agreement`, and return what was measured.
@@ -50,7 +52,8 @@ def optimize(
     """
     _check(model, agreement)
     with claim(Path(output), overwrite, model.checkpoint.files_and_configs, MODEL_SUFFIXES):
-        return _optimize(model, inputs, Path(output), agreement, merge, sample, seed, progress)
+        sources = Discovery(exclude=exclude).sources(inputs)
+        return _optimize(model, sources, Path(output), agreement, merge, sample, seed, progress)
 
 
 def _optimize(
