@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 Size = tuple[int, int]
 """Height, then width."""
+
+WhiteLevel = float | Literal["max"]
+"""The value of white in data of more than 8 bits; `max` is each picture's own largest."""
 
 DEFAULT_MAX_PIXELS = 250_000_000
 DEFAULT_AGREEMENT = 0.97
@@ -110,6 +113,7 @@ class Preprocessing:
     rescale: float = 1 / 255
     round_crop: bool = False
     """Round an odd margin's half to even as torchvision does, where transformers floors it."""
+    white_level: WhiteLevel | None = None
 
 
 @dataclass(frozen=True)
@@ -190,3 +194,4 @@ class Overrides:
     std: tuple[float, ...] | None = None
     resize: Resize | None = None
     resample: Resample | None = None
+    white_level: WhiteLevel | None = None

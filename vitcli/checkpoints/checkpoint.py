@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vitcli.checkpoints.settings import for_digest
 from vitcli.spec import ModelSpec, Overrides
 from vitcli.storage.cache import key_of
 from vitcli.storage.pinning import PinnedFile
@@ -69,6 +70,6 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for checkpoints with the same bytes and settings, wherever they lie."""
-        spec = self.spec
+        spec = for_digest(self.spec)
         settings = spec.architecture, spec.preprocessing, spec.stages
         return key_of([file.digest for file in self.files], settings)

@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 
 from vitcli.checkpoints.checkpoint import Checkpoint
-from vitcli.checkpoints.settings import apply_overrides, flag_for, parse_numbers, parse_size
+from vitcli.checkpoints.settings import (
+    apply_overrides,
+    flag_for,
+    parse_numbers,
+    parse_size,
+    parse_white_level,
+)
 from vitcli.checkpoints.tensor_files import FLOAT_DTYPES, TensorFiles
 from vitcli.errors import WeightsError
 from vitcli.model.shapes import FIVE_TENSORS, check_weight_shapes
@@ -126,6 +132,7 @@ def read_five_tensor(name: str, files: TensorFiles, overrides: Overrides) -> Che
         std=settings.choose("std", parse_numbers, lambda: (1.0,)),
         resize=settings.choose("resize", Resize, lambda: Resize.STRETCH),
         resample=settings.choose("resample", Resample, lambda: Resample.BILINEAR),
+        white_level=settings.choose("white_level", parse_white_level, lambda: None),
     )
     labels = settings.stored("labels", lambda text: msgspec.json.decode(text, type=tuple[str, ...]))
     if labels and len(labels) != num_classes:
@@ -176,6 +183,8 @@ def five_tensor_metadata(spec: ModelSpec) -> dict[str, str]:
         "labels": json.dumps(spec.labels),
         "vitcli_history": json.dumps(spec.history),
     }
+    if preprocessing.white_level:
+        metadata["white_level"] = str(preprocessing.white_level)
     if spec.known:
         metadata["vitcli_known"] = msgspec.json.encode(spec.known).decode()
     return metadata

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -72,6 +73,12 @@ def read_native(name: str, files: TensorFiles, overrides: Overrides) -> Checkpoi
                 f"{name}: its {setting} was fixed when it was made. Leave out "
                 f"{flag_for(setting)}, or give it to `vitcli train` or `vitcli optimize`."
             )
+    origins = dict.fromkeys(
+        (*SETTINGS, "white_level", "num_heads", "channels", "labels"), "metadata"
+    )
+    if level := overrides.white_level:  # it describes the pictures, not the model
+        spec = replace(spec, preprocessing=replace(spec.preprocessing, white_level=level))
+        origins["white_level"] = flag_for("white_level")
     text_names = [key for key in found if key.startswith(TEXT)]
     image_names = [key for key in found if not key.startswith(TEXT) and key != TOKENIZER]
     text = TextSource(
@@ -85,5 +92,5 @@ def read_native(name: str, files: TensorFiles, overrides: Overrides) -> Checkpoi
         lambda: files.read(image_names),
         text=text if spec.text else None,
         parameters=sum(math.prod(found[key]) for key in image_names + text_names),
-        origins=dict.fromkeys((*SETTINGS, "num_heads", "channels", "labels"), "metadata"),
+        origins=origins,
     )

@@ -2,11 +2,23 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from vitcli.errors import UsageError
-from vitcli.spec import Architecture, Overrides, Preprocessing, Resample, Resize, Size
+from vitcli.spec import (
+    Architecture,
+    ModelSpec,
+    Overrides,
+    Preprocessing,
+    Resample,
+    Resize,
+    Size,
+    WhiteLevel,
+)
 
 MAX_SIDE = 8192
 MAX_PATCHES = 16384
@@ -35,6 +47,21 @@ def parse_numbers(text: str) -> tuple[float, ...]:
         raise ValueError(f"{text!r} is not one number, or one per channel with commas") from None
 
 
+def parse_white_level(text: str) -> WhiteLevel:
+    if text == "max":
+        return "max"
+    with suppress(ValueError):
+        if 1e-30 < (level := float(text)) < math.inf:  # a smaller one overflows the scaling
+            return level
+    raise ValueError(f"{text!r} is not a number above zero, such as 4095, or `max`")
+
+
+def for_digest(spec: ModelSpec) -> ModelSpec:
+    """Without an unset white level, which the digests in format-1 files do not cover."""
+    level: Any = spec.preprocessing.white_level or msgspec.UNSET
+    return replace(spec, preprocessing=replace(spec.preprocessing, white_level=level))
+
+
 def parse_overrides(**given: object) -> Overrides:
     """Overrides from flags' text or from Python values, such as `size=(224, 320)`."""
     parsers: dict[str, Callable[[str], Any]] = {
@@ -45,6 +72,7 @@ def parse_overrides(**given: object) -> Overrides:
         "std": parse_numbers,
         "resize": Resize,
         "resample": Resample,
+        "white_level": parse_white_level,
     }
     parsed = {}
     for setting, value in given.items():
@@ -61,10 +89,10 @@ def parse_overrides(**given: object) -> Overrides:
 def apply_overrides(
     stored: Preprocessing, architecture: Architecture, overrides: Overrides, origins: dict[str, str]
 ) -> Preprocessing:
-    """The preprocessing after `--mean`, `--std`, `--resize` and `--resample`, checked."""
+    """The preprocessing after the flags that change it, checked."""
     given = {
         setting: value
-        for setting in ("mean", "std", "resize", "resample")
+        for setting in ("mean", "std", "resize", "resample", "white_level")
         if (value := getattr(overrides, setting)) is not None
     }
     origins |= {setting: flag_for(setting) for setting in given}

@@ -1,4 +1,4 @@
-"""From any pixel format to the 8-bit sRGB that a viewer shows."""
+"""From any pixel format of 8 bits to the sRGB that a viewer shows."""
 
 import io
 from functools import lru_cache
@@ -7,30 +7,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from vitcli.errors import ImageError
-
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
 
-BITS_PER_SAMPLE, PHOTOMETRIC = 258, 262
 PROFILE_SPACES = {"RGB": "RGB ", "L": "GRAY", "CMYK": "CMYK"}
 
 
 def to_srgb(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     """The colours as L or RGB, and the alpha channel if there is one."""
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
     alpha = None
     if image.has_transparency_data:
-        is_grey = image.mode in ("1", "L", "LA")
+        is_grey = image.mode in ("1", "L", "LA", "La")
         image = image.convert("LA" if is_grey else "RGBA")
         image, alpha = image.convert("L" if is_grey else "RGB"), image.getchannel("A")
     if image.mode not in ("L", "RGB", "CMYK", "LAB"):
         image = image.convert("L" if image.mode == "1" else "RGB")
     if image.mode == "LAB":
         return _from_lab().apply(image), alpha
-    if profile and (transform := _from_profile(bytes(profile), image.mode)):
+    if isinstance(profile, bytes) and (transform := _from_profile(profile, image.mode)):
         return transform.apply(image), alpha
     return image.convert("RGB") if image.mode == "CMYK" else image, alpha
 
@@ -41,33 +36,6 @@ def over_white(colours: Image.Image, alpha: Image.Image | None) -> Image.Image:
     page = Image.new(colours.mode, colours.size, "white")
     page.paste(colours, mask=alpha)
     return page
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    values = np.asarray(image)
-    tags = getattr(image, "tag_v2", {})
-    if image.mode == "F":
-        full_scale = 1
-    elif image.mode != "I" or image.format == "PPM":
-        full_scale = 2 ** tags.get(BITS_PER_SAMPLE, (16,))[0] - 1
-    else:
-        raise ImageError(
-            "holds signed or 32-bit integers, whose range is ambiguous. "
-            "Save it with 8 or 16 unsigned bits, or as a .npy batch."
-        )
-    low, high = values.min(), values.max()
-    if not (low >= 0 and high <= full_scale):
-        raise ImageError(
-            f"holds values from {low:g} to {high:g}, outside [0, {full_scale}], so its range is "
-            "ambiguous. Scale it into that range, or save it as a .npy batch."
-        )
-    scaled = np.multiply(values, 255 / full_scale, dtype=np.float32)
-    levels = np.rint(scaled, out=scaled).astype(np.uint8)
-    # Pillow inverts white-is-zero TIFFs only up to 8 bits.
-    grey = Image.fromarray(255 - levels if tags.get(PHOTOMETRIC) == 0 else levels)
-    if (clear := image.info.get("transparency")) is not None:
-        grey.putalpha(Image.fromarray(values != clear))
-    return grey
 
 
 @lru_cache(maxsize=1)

@@ -6,18 +6,25 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import BinaryIO
 
+import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from vitcli.errors import ImageError, VitcliError
+from vitcli.errors import ImageError
 from vitcli.images.colour import to_srgb
+from vitcli.images.depth import Depth
 from vitcli.images.formats import SIGNATURE_BYTES, format_of
+from vitcli.images.jpeg import load_jpeg
 from vitcli.images.sources import Source, describe
-from vitcli.spec import DEFAULT_MAX_PIXELS
+from vitcli.spec import DEFAULT_MAX_PIXELS, WhiteLevel
 
 PIXELS_AT_ONCE = 250_000_000
+MAX_PNG_METADATA = 256 << 20
+# More than any JPEG needs, so that a film behind a photo is not read whole.
+JPEG_HEADER_BYTES, JPEG_BYTES_PER_PIXEL = 64 << 20, 8
+DECODER_BYTES_PER_PIXEL = 8
 SUBFILE_TYPE = 254
 PLUGINS = {"WEBP": "WebP", "JPEG2000": "Jpeg2K"}
 UPRIGHTING = {
@@ -59,11 +66,12 @@ _budget = PixelBudget(PIXELS_AT_ONCE)
 class Picture:
     """Upright 8-bit sRGB colours, with alpha apart."""
 
-    def __init__(self, image: Image.Image, reduced_from: tuple[int, int] | None) -> None:
+    def __init__(
+        self, image: Image.Image, orientation: int, reduced_from: tuple[int, int] | None
+    ) -> None:
         self.colours, self.alpha = to_srgb(image)
         # The size in the file decides the crop, also where fewer pixels were decoded.
         self.width, self.height = reduced_from or image.size
-        orientation = _orientation(image)
         if (turn := UPRIGHTING.get(orientation)) is not None:
             self.colours = self.colours.transpose(turn)
             self.alpha = self.alpha and self.alpha.transpose(turn)
@@ -76,7 +84,10 @@ class Picture:
 
 @contextmanager
 def decode(
-    source: Source, max_pixels: int = DEFAULT_MAX_PIXELS, at_least: int | None = None
+    source: Source,
+    max_pixels: int = DEFAULT_MAX_PIXELS,
+    at_least: int | None = None,
+    white_level: WhiteLevel | None = None,
 ) -> Iterator[Picture]:
     """Decode the first frame. With `at_least`, a large JPEG is reduced to no shorter a side."""
     if source.error is not None:
@@ -86,27 +97,45 @@ def decode(
         Image.MAX_IMAGE_PIXELS = max_pixels
     too_large = f"is over the limit of {max_pixels:,} pixels. Raise --max-pixels if it is real."
     try:
-        with _opened(source) as image:
-            reduced_from = None
-            if image.width * image.height > max_pixels:
+        with _opened(source) as depth:
+            image, reduced_from = depth.image, None
+            if (pixels := image.width * image.height) > max_pixels:
                 raise ImageError(f"at {image.width}x{image.height}, {too_large}")
             if at_least and image.format in ("JPEG", "MPO"):
                 reduced_from = image.size
                 image.draft(None, (at_least, at_least))
             with _budget.hold(image.width * image.height):
-                _load(image)
-                picture = Picture(image, reduced_from)
+                _load(image, depth.stream, pixels)
+                shallow = depth.to_eight_bits(white_level, partial(_load_as, depth))
+                _restate_transparency(shallow, depth.layout)
+                picture = Picture(shallow, _orientation(image), reduced_from)
                 try:
                     yield picture
                 finally:
                     picture.close()
                     if source.image is None:
                         image.close()
-    except VitcliError:
-        raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise ImageError(too_large) from error
-    except Exception as error:  # a decoder may raise anything on a damaged file
+    except MemoryError as error:
+        error.add_note(f"while reading {source.name}")
+        raise
+
+
+@contextmanager
+def _as_damage(kind: type[Exception], pixels: int = 0) -> Iterator[None]:
+    """Blame the file. A library's decoder may raise anything for that, our own code OSError."""
+    try:
+        yield
+    except (MemoryError, Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise
+    except kind as error:
+        # C decoders report a failed allocation as broken data, so see whether one fails here too.
+        np.empty(pixels * DECODER_BYTES_PER_PIXEL, np.uint8)
+        if "MAX_TEXT" in str(error):
+            raise ImageError(
+                f"holds over {MAX_PNG_METADATA >> 20} MiB of text or profile. Remove its metadata."
+            ) from error
         cause = "its header is not valid" if "cannot identify" in str(error) else describe(error)
         raise ImageError(
             f"is damaged or truncated: {cause.strip()}. Restore it from a copy."
@@ -114,59 +143,91 @@ def decode(
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[Image.Image]:
+def _opened(source: Source) -> Iterator[Depth]:
     if source.image is not None:
-        yield source.image
+        yield Depth(source.image)
         return
     with source.open() as stream:
-        yield _open(stream)
+        with _as_damage(OSError):
+            start = stream.read(SIGNATURE_BYTES)
+        if not start:
+            raise ImageError("is empty. Restore it from a copy.")
+        if (name := format_of(start)) is None:
+            raise ImageError("is not a picture in a supported format. Convert it to JPEG or PNG.")
+        _register(name)
+        with _as_damage(OSError):
+            significant_bits = _check_png(stream) if name == "PNG" else 0
+        with _as_damage(Exception, _webp_pixels(start) if name == "WEBP" else 0):
+            image = Image.open(stream, formats=[name])
+            subfile_type = int(getattr(image, "tag_v2", {}).get(SUBFILE_TYPE, 0))
+        if subfile_type & 1:
+            raise ImageError("starts with a thumbnail, as camera raw files do. Export it as JPEG.")
+        yield Depth(image, stream, significant_bits)
 
 
-def _open(stream: BinaryIO) -> ImageFile.ImageFile:
-    start = stream.read(SIGNATURE_BYTES)
-    if not start:
-        raise ImageError("is empty. Restore it from a copy.")
-    if (name := format_of(start)) is None:
-        raise ImageError("is not a picture in a supported format. Convert it to JPEG or PNG.")
-    _register(name)
-    if name == "PNG":
-        _check_png(stream)
-    image = Image.open(stream, formats=[name])
-    if getattr(image, "tag_v2", {}).get(SUBFILE_TYPE, 0) & 1:
-        raise ImageError("starts with a thumbnail, as camera raw files do. Export it as JPEG.")
-    return image
+def _webp_pixels(start: bytes) -> int:
+    """From the header, since libwebp allocates its canvas before Pillow can tell the size."""
+    header = int.from_bytes(start[20:30], "little")
+    width_at, height_at = {b"VP8X": (32, 56), b"VP8L": (8, 22)}.get(start[12:16], (48, 64))
+    return (header >> width_at & 0x3FFF) * (header >> height_at & 0x3FFF)
 
 
-def _check_png(stream: BinaryIO) -> None:
-    """Pillow's decoder skips the checksums of pixel data, and its `verify` parses a file twice."""
-    end = stream.seek(0, os.SEEK_END)
+def _check_png(stream: BinaryIO) -> int:
+    """Check the pixel data's checksums and return the significant bits. Pillow skips both."""
+    end, significant_bits = stream.seek(0, os.SEEK_END), 0
     stream.seek(8)
     while len(header := stream.read(8)) == 8 and header[4:] != b"IEND":
-        length = int.from_bytes(header[:4])
-        checksum = zlib.crc32(stream.read(min(length, end)), zlib.crc32(header[4:]))
-        if stream.read(4) != checksum.to_bytes(4) and header[4:] == b"IDAT":
+        body = stream.read(min(int.from_bytes(header[:4]), end))
+        is_sound = stream.read(4) == zlib.crc32(body, zlib.crc32(header[4:])).to_bytes(4)
+        if header[4:] == b"IDAT" and not is_sound:
             raise OSError("its pixel data fails the checksum")
+        if header[4:] == b"sBIT" and body and body[0] <= 16:
+            significant_bits = body[0]
+    return significant_bits
 
 
 @cache
 def _register(name: str) -> None:
     if name == "HEIF":
-        import pi_heif
+        import pillow_heif
 
-        pi_heif.register_heif_opener()
-    else:  # asking Pillow for a format that it has not loaded would import all of its plugins
-        importlib.import_module(f"PIL.{PLUGINS.get(name, name.title())}ImagePlugin")
+        pillow_heif.register_heif_opener()
+        return
+    # Asking Pillow for a format that it has not loaded would import all of its plugins.
+    plugin = importlib.import_module(f"PIL.{PLUGINS.get(name, name.title())}ImagePlugin")
+    if name == "PNG":  # editors write more history than the 1 MiB that Pillow unpacks
+        vars(plugin).update(MAX_TEXT_CHUNK=MAX_PNG_METADATA, MAX_TEXT_MEMORY=MAX_PNG_METADATA)
 
 
-def _load(image: Image.Image) -> None:
-    """Load, and restate a PNG's transparent colour in the 8 bits that its pixels now have."""
+def _load(image: Image.Image, stream: BinaryIO | None, pixels: int) -> None:
+    if stream and image.format in ("JPEG", "MPO") and isinstance(image, ImageFile.ImageFile):
+        with _as_damage(OSError, pixels):
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(0)
+            most = JPEG_HEADER_BYTES + JPEG_BYTES_PER_PIXEL * pixels
+            load_jpeg(image, stream.read(min(size, most)))
+    with _as_damage(Exception, pixels):
+        image.load()
+
+
+def _load_as(depth: Depth, layout: str) -> Image.Image:
+    assert depth.stream and depth.image.format
+    with _as_damage(Exception):
+        image = Image.open(depth.stream, formats=[depth.image.format])
+    image.tile = [
+        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
+        for tile in image.tile
+    ]
+    _load(image, depth.stream, image.width * image.height)
+    return image
+
+
+def _restate_transparency(image: Image.Image, layout: str) -> None:
+    """Give a PNG's transparent colour in the 8 bits that its pixels now have."""
     clear = image.info.get("transparency")
-    tiles = getattr(image, "tile", None)
-    stored_as = tiles[0].args if tiles and clear is not None and image.format == "PNG" else None
-    image.load()
-    if stored_as in ("L;2", "L;4") and isinstance(clear, int):
-        image.info["transparency"] = clear * 255 // (2 ** int(stored_as[2]) - 1)
-    elif stored_as == "RGB;16B" and isinstance(clear, tuple):
+    if layout in ("L;2", "L;4") and isinstance(clear, int):
+        image.info["transparency"] = clear * 255 // (2 ** int(layout[2]) - 1)
+    elif layout == "RGB;16B" and isinstance(clear, tuple):
         image.info["transparency"] = tuple(level >> 8 for level in clear)
 
 
@@ -175,5 +236,7 @@ def _orientation(image: Image.Image) -> int:
         return 1
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except MemoryError:
+        raise
     except Exception:  # viewers show a picture with damaged EXIF as it is stored
         return 1

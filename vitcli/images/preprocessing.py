@@ -41,7 +41,7 @@ class Loader:
         at_least = None
         if self.fast_decode and preprocessing.resize_to:
             at_least = round(max(preprocessing.resize_to) * DRAFT_MARGIN)
-        with decode(source, self.max_pixels, at_least) as picture:
+        with decode(source, self.max_pixels, at_least, preprocessing.white_level) as picture:
             fitted = _fit(
                 _in_channels(picture, channels), (picture.height, picture.width), preprocessing
             )
@@ -51,7 +51,7 @@ class Loader:
 
 
 def thumbnail(source: Source, side: int, max_pixels: int = DEFAULT_MAX_PIXELS) -> Image.Image:
-    with decode(source, max_pixels, side) as picture:
+    with decode(source, max_pixels, side, white_level="max") as picture:
         small = over_white(picture.colours, picture.alpha).convert("RGB")
     small.thumbnail((side, side))
     return small

@@ -10,6 +10,7 @@ import torch
 
 from vitcli.checkpoints.five_tensor import five_tensor_metadata
 from vitcli.checkpoints.native import save_native
+from vitcli.checkpoints.settings import for_digest
 from vitcli.checkpoints.tensor_files import save_tensors
 from vitcli.classifier import Classifier
 from vitcli.datasets import read_dataset
@@ -18,6 +19,7 @@ from vitcli.engines.eager import true_float32
 from vitcli.engines.engine import usable_cores
 from vitcli.errors import ImageError, TrainingFailedError, UsageError
 from vitcli.images.discovery import describe_passed_over
+from vitcli.images.exclusion import Globs
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
 from vitcli.model.weights import Tensors
@@ -60,6 +62,7 @@ def train(
     recipe: Recipe | None = None,
     *,
     validation: str | os.PathLike[str] | None = None,
+    exclude: Globs = (),
     resume: bool = False,
     overwrite: bool = False,
     progress: Progress = SILENT,
@@ -92,7 +95,7 @@ def _train(
         torch.set_num_threads(start.options.threads)
     threads = start.options.threads or usable_cores()
     device = resolve_device(start.options.device)
-    datasets = [read_dataset(place) for place in places]
+    datasets = [read_dataset(place, exclude) for place in places]
     for dataset in datasets:
         if dataset.passed_over:
             log.info("%s: %s", dataset.name, describe_passed_over(dataset.passed_over))
@@ -250,7 +253,7 @@ class _Run:
         task = FromScratch(split, self.recipe, loader, self.device, self.threads)
         task.start()
         state = self._fit(
-            task, FROM_SCRATCH.following(self.recipe), split, cache.key_of(loader.spec)
+            task, FROM_SCRATCH.following(self.recipe), split, cache.key_of(for_digest(loader.spec))
         )
         details = {"backbone": "none: from scratch"}
         return _Fitted(loader.spec, task.parameters, split, state, *self._embeddings(task), details)

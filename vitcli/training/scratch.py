@@ -24,6 +24,7 @@ class Scratch:
     std: str | tuple[float, ...] = (0.5,)
     resize: str | None = None
     resample: str | None = None
+    white_level: str | float | None = None
     device: str = "auto"
     threads: int | None = None
     max_pixels: int = DEFAULT_MAX_PIXELS
@@ -34,7 +35,8 @@ class Scratch:
 
     def loader(self) -> Loader:
         settings = {
-            name: getattr(self, name) for name in ("size", "mean", "std", "resize", "resample")
+            name: getattr(self, name)
+            for name in ("size", "mean", "std", "resize", "resample", "white_level")
         }
         overrides = parse_overrides(**settings)
         size = overrides.size or (0, 0)
