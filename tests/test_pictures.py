@@ -7,12 +7,13 @@ import threading
 import zlib
 
 import numpy as np
+import pillow_heif
 import png
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
-from support import DATA, close, needs_data, noise_picture, smooth_picture
+from PIL import Image, ImageCms, ImageFile, PngImagePlugin
+from support import DATA, close, needs_data, noise_picture, smooth_picture, write_classes
 
 from vitcli import Classifier
 from vitcli.errors import ImageError
@@ -23,8 +24,8 @@ from vitcli.images.sources import Source
 FORMATS = DATA / "formats"
 
 
-def shown(path):
-    with decode(Source(str(path))) as picture:
+def shown(path, **options):
+    with decode(Source(str(path)), **options) as picture:
         return np.asarray(over_white(picture.colours, picture.alpha).convert("RGB"), int)
 
 
@@ -165,16 +166,62 @@ def test_huge_pictures_wait_for_each_other():
     assert entered.wait(10)
 
 
-@given(st.sampled_from(["JPEG", "PNG", "GIF", "TIFF", "WEBP", "BMP"]), st.randoms())
-def test_damage_gives_a_picture_or_an_image_error(tmp_path_factory, format, chance):
-    content = bytearray(saved(noise_picture(), io.BytesIO(), format=format).getvalue())
-    for _ in range(3):
-        content[chance.randrange(120)] = chance.randrange(256)
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "TIFF", "WEBP", "BMP", "PPM", "JPEG2000"])
+@given(st.lists(st.tuples(st.integers(0, 700), st.integers(0, 255)), min_size=1, max_size=3))
+def test_damage_gives_a_picture_or_an_image_error(tmp_path_factory, format, changes):
+    whole = saved(noise_picture(), io.BytesIO(), format=format).getvalue()
+    content = bytearray(whole)
+    for at, value in changes:
+        content[at % len(content)] = value
     (path := tmp_path_factory.getbasetemp() / "damaged").write_bytes(content)
     try:
-        assert shown(path).ndim == 3
-    except ImageError as error:
+        assert shown(path, max_pixels=100_000).ndim == 3
+    except ImageError as error:  # only the decoders' failures become this
         assert str(error).endswith(".")
+    else:
+        assert format != "PNG" or (shown(path) == noise_picture()).all()
+    path.write_bytes(whole[: min(changes[0][0], len(whole) // 2)])
+    with pytest.raises(ImageError):
+        shown(path)
+
+
+@pytest.mark.parametrize("where", ["decoding.to_srgb", "preprocessing._fit", "jpeg._last_scan"])
+def test_a_bug_is_not_a_damaged_picture(model, photos, monkeypatch, where):
+    monkeypatch.setattr(f"vitcli.images.{where}", lambda *_: [][0])
+    with pytest.raises(IndexError):
+        list(Classifier(model).classify(photos[0]))
+
+
+def test_lack_of_memory_ends_the_run(cli, model, tmp_path, monkeypatch):
+    def load(_):
+        raise MemoryError
+
+    data, output = write_classes(tmp_path / "data"), tmp_path / "m.safetensors"
+    monkeypatch.setattr(ImageFile.ImageFile, "load", load)
+    cli("classify", data, "-w", model).refused("out of memory", data / "blue" / "0.png")
+    for start in (["--from-scratch"], ["-w", model]):
+        cli("train", data, *start, "-o", output).refused("out of memory")
+    assert not output.exists()
+
+
+def test_heic(tmp_path):
+    path = tmp_path / "a.heic"
+    pillow_heif.from_pillow(smooth_picture()).save(path, quality=95)
+    assert np.abs(shown(path) - smooth_picture()).mean() < 4
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(ImageError, match="damaged"):
+        shown(path)
+
+
+def test_png_with_megabytes_of_metadata(tmp_path, monkeypatch):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("history", "x" * 70_000_000, zip=True)
+    for options in ({"pnginfo": text}, {"icc_profile": bytes(3_000_000)}):
+        path = saved(noise_picture(), tmp_path / "a.png", **options)
+        assert (shown(path) == noise_picture()).all()
+    monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 1000)
+    with pytest.raises(ImageError, match="Remove its metadata"):
+        shown(path)
 
 
 def test_fast_decode_is_close_and_only_on_in_lossy_modes(model, tmp_path):
@@ -243,13 +290,30 @@ def test_pngsuite_against_another_decoder():
 
 
 @needs_data
+def test_reported_files():
+    folder = FORMATS / "reported"
+    for name in ("no-end-marker", "no-end-marker-progressive", "trailer-for-end-marker"):
+        assert (shown(folder / f"{name}.jpg") == shown(folder / "clean.jpg")).all()
+    for name in ("large-text.png", "large-profile.png"):
+        assert (shown(folder / name) == shown(folder / "clean.png")).all()
+    for name, cause in (("data-ends-early.jpg", "stops"), ("ten-bits-in-sixteen.tif", "--white")):
+        with pytest.raises(ImageError, match=cause):
+            shown(folder / name)
+    scaled = shown(folder / "ten-bits-in-sixteen.tif", white_level=1020)
+    assert (scaled == shown(folder / "clean-grey.png")).all()
+
+
+@needs_data
 def test_public_files(cli, model):
     corrupt = cli("classify", FORMATS / "pngsuite-corrupt", "-w", model).records
     assert ["error" in record for record in corrupt] == [True] * 14
     ordinary = cli("classify", FORMATS / "ordinary", "-w", model).records
     assert len(ordinary) == 50
-    assert all("ambiguous" in record["error"] for record in ordinary if "error" in record)
-    assert sum("error" in record for record in ordinary) <= 1
+    refused = {record["path"]: record["error"] for record in ordinary if "error" in record}
+    ambiguous = "10ct_32bit_128.tiff", "16bit.MM.cropped.tif", "16bit.cropped.tif", "i_trns.png"
+    assert tuple(map(os.path.basename, refused)) == ambiguous
+    assert all("--white-level" in error for error in refused.values())
+    cli("classify", *refused, "-w", model, "--white-level", "max").ok()
 
 
 @needs_data

@@ -19,6 +19,7 @@ def embed(
         bool, typer.Option("--normalize", help="Scale each embedding to unit length.")
     ] = False,
     resume: options.Resume = False,
+    exclude: options.Exclude = None,
     null: options.Null = False,
     shard: options.Shard = None,
     ray: options.Ray = None,
@@ -29,6 +30,7 @@ def embed(
     std: options.Std = None,
     resize: options.ResizeMode = None,
     resample: options.ResampleFilter = None,
+    white_level: options.WhiteLevel = None,
     device: options.Device = "auto",
     dtype: options.Dtype = None,
     batch_size: options.BatchSize = None,

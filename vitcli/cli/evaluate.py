@@ -26,6 +26,7 @@ def evaluate(
     skip_unknown: Annotated[
         bool, Option("--skip-unknown", help="Leave out classes that the model does not have.")
     ] = False,
+    exclude: options.Exclude = None,
     labels: options.Labels = None,
     class_: options.Class = None,
     classes: options.ClassesFile = None,
@@ -37,6 +38,7 @@ def evaluate(
     std: options.Std = None,
     resize: options.ResizeMode = None,
     resample: options.ResampleFilter = None,
+    white_level: options.WhiteLevel = None,
     device: options.Device = "auto",
     dtype: options.Dtype = None,
     batch_size: options.BatchSize = None,
@@ -68,7 +70,7 @@ def evaluate(
             if report is not None:
                 inputs = [data, *named_files(context, classifier)]
                 claims.enter_context(claim(report, overwrite, inputs, (".html", ".htm")))
-            evaluation = evaluate(classifier, data, skip_unknown=skip_unknown, progress=progress)
+            evaluation = evaluate(classifier, data, skip_unknown=skip_unknown, exclude=exclude or (), progress=progress)
         default = options.Summary.TABLE if sys.stdout.isatty() else options.Summary.JSON
         print_summary(format or default, asdict(evaluation), lambda: as_tables(evaluation))
         if report is not None:

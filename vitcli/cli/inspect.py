@@ -18,6 +18,7 @@ def inspect(
     std: options.Std = None,
     resize: options.ResizeMode = None,
     resample: options.ResampleFilter = None,
+    white_level: options.WhiteLevel = None,
 ) -> None:
     """Show a model's architecture, labels and preprocessing, and where each value came from.
 

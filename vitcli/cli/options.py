@@ -39,6 +39,10 @@ Resume = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists.")]
 Null = Annotated[bool, Option("--null", "-0", help="Paths on stdin end in NUL (find -print0).")]
+Exclude = Annotated[
+    list[str] | None,
+    Option(metavar="GLOB", help="Pass over files and folders with such a name or path. Repeat it."),
+]
 Shard = Annotated[
     str | None, Option(metavar="I/N", help="Take stable part I of N of the inputs; I is from 1.")
 ]
@@ -65,6 +69,10 @@ Mean = Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from value
 Std = Annotated[str | None, Option(metavar="R,G,B", help="Divides them after that.")]
 ResizeMode = Annotated[Resize | None, Option(help="How a picture is fitted to the input size.")]
 ResampleFilter = Annotated[Resample | None, Option(help="Filter for resizing.")]
+WhiteLevel = Annotated[
+    str | None,
+    Option(metavar="N|max", help="The value of white in pictures of more than 8 bits."),
+]
 
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Dtype = Annotated[
@@ -82,7 +90,16 @@ FastDecode = Annotated[
 ]
 MaxPixels = Annotated[int, Option(min=1, help="Refuse pictures with more pixels.")]
 
-CHECKPOINT_OPTIONS = ("num_heads", "channels", "size", "mean", "std", "resize", "resample")
+CHECKPOINT_OPTIONS = (
+    "num_heads",
+    "channels",
+    "size",
+    "mean",
+    "std",
+    "resize",
+    "resample",
+    "white_level",
+)
 ENGINE_OPTIONS = (
     "device",
     "dtype",

@@ -22,6 +22,7 @@ def train(
     val: Annotated[
         Path | None, Option(metavar="DATA", help="Validate on these instead of a split of DATA.")
     ] = None,
+    exclude: options.Exclude = None,
     val_fraction: Annotated[float, Option(help="Share of each class held out.")] = 0.2,
     unfreeze: Annotated[
         str, Option(metavar="N|all", help="Fine-tune the last N blocks, or the whole model.")
@@ -62,6 +63,7 @@ def train(
     std: options.Std = None,
     resize: options.ResizeMode = None,
     resample: options.ResampleFilter = None,
+    white_level: options.WhiteLevel = None,
     device: options.Device = "auto",
     dtype: Annotated[Precision | None, Option(help="Arithmetic of a new head's features.")] = None,
     threads: options.Threads = None,
@@ -111,6 +113,7 @@ def train(
                 output,
                 Recipe(**choices),
                 validation=val,
+                exclude=exclude or (),
                 resume=resume,
                 overwrite=overwrite,
                 progress=progress,
