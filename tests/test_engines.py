@@ -132,7 +132,10 @@ def test_every_tensor_reaches_the_device(tmp_path, kind):
         assert logits.is_meta and embeddings.is_meta and embeddings.dtype == torch.float32
 
 
-def test_batches_shrink_when_memory_runs_out(model):
+@pytest.mark.parametrize(
+    "full", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory")]
+)
+def test_batches_shrink_when_memory_runs_out(model, full):
     engine = EagerEngine(open_checkpoint(model), EngineOptions(batch_size=8), False, "cpu")
     expected, compute, limit = (
         engine.run(PIXELS).logits,
@@ -142,7 +145,7 @@ def test_batches_shrink_when_memory_runs_out(model):
 
     def cramped(pixels, stage):
         if len(pixels) > limit.pictures:
-            raise torch.OutOfMemoryError
+            raise full
         return compute(pixels, stage)
 
     engine.compute = cramped

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from vitcli.checkpoints.matching import ClassMatcher
 from vitcli.classifier import Classifier
+from vitcli.cores import limit_torch_threads
 from vitcli.engines.devices import resolve_device
 from vitcli.engines.eager import true_float32
+from vitcli.engines.gpu import reporting_full_gpu, turn_on
 from vitcli.engines.network import Network
 from vitcli.errors import ImageError, UsageError
 from vitcli.images.discovery import Discovery, Input
@@ -30,12 +32,16 @@ class Explainer:
             raise UsageError(f"{classifier.checkpoint.name}: has no blocks, so no patch matters.")
         self.classifier, self.target = classifier, _index_of(target, classifier.labels)
         self.device = resolve_device(classifier.options.device)
-        if classifier.options.threads:
-            torch.set_num_threads(classifier.options.threads)
-        self.network = Network(classifier.checkpoint, Precision.FLOAT32, self.device, True)
+        limit_torch_threads(classifier.options.threads)
+        with turn_on(self.device), reporting_full_gpu(classifier.checkpoint.name):
+            self.network = Network(classifier.checkpoint, Precision.FLOAT32, self.device, True)
 
     def explain(self, picture: Input) -> Explanation:
         """An optimised model is explained without merging. Raises ImageError if unreadable."""
+        with turn_on(self.device), reporting_full_gpu("Explaining a picture"):
+            return self._explain(picture)
+
+    def _explain(self, picture: Input) -> Explanation:
         source, spec = next(Discovery().sources(picture)), self.classifier.spec
         if source.row is not None:
             raise ImageError("is a tensor, which cannot be drawn. Give a picture.")

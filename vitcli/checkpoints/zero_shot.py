@@ -7,6 +7,7 @@ import numpy as np
 
 from vitcli import cache
 from vitcli.checkpoints.checkpoint import Checkpoint, TextSource
+from vitcli.cores import limit_torch_threads
 from vitcli.errors import UsageError
 from vitcli.spec import TextTower
 from vitcli.vectors import Vectors, dot_rows, fetch_vectors, store_vectors, unit_length
@@ -61,6 +62,7 @@ def _encode(
 
     from vitcli.model.text import encode_text
 
+    limit_torch_threads()
     tokenizer, rows = Tokenizer.from_str(tokenizer_json), []
     for text in texts:
         try:

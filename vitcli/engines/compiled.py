@@ -18,6 +18,7 @@ import numpy as np
 
 from vitcli import cache
 from vitcli.checkpoints import Checkpoint
+from vitcli.cores import limit_torch_threads
 from vitcli.engines.engine import Array, Engine, EngineOptions, Outputs, batch_size_for, joined
 from vitcli.engines.runtime import openvino
 from vitcli.errors import UsageError
@@ -142,6 +143,7 @@ class CompiledEngine(Engine):
     def _network(self) -> Network:
         from vitcli.engines.network import Network
 
+        limit_torch_threads()
         return Network(self._checkpoint, Precision.FLOAT32, "cpu", self._embeddings)
 
 

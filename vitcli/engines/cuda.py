@@ -10,6 +10,7 @@ from torch import Tensor
 from vitcli.checkpoints import Checkpoint
 from vitcli.engines.eager import EagerEngine
 from vitcli.engines.engine import EngineOptions
+from vitcli.engines.gpu import is_out_of_memory
 
 # A stream's length is unknown. Compiling after about as long as compiling takes costs at most
 # twice the better of always and never.
@@ -42,9 +43,9 @@ class CudaEngine(EagerEngine):
             try:
                 self._compiled = self._compiled or torch.compile(self.network, dynamic=False)
                 return self._compiled(pixels, self.stages[stage].kept_patches)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:  # it needs Triton and a C compiler, and fails in many ways
+                if is_out_of_memory(error):
+                    raise
                 self._may_compile = False
                 log.info("torch.compile failed, so the run goes on without it: %s", error)
         return super().compute(pixels, stage)

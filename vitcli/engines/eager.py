@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from vitcli.checkpoints import Checkpoint
+from vitcli.cores import limit_torch_threads
 from vitcli.engines.engine import Array, Engine, EngineOptions, Outputs, batch_size_for, joined
+from vitcli.engines.gpu import GpuFullError, reporting_full_gpu, turn_on
 from vitcli.engines.network import Network
-from vitcli.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -41,27 +42,21 @@ class EagerEngine(Engine):
         operations = 1e11 if device == "cpu" else 1.5e12
         self.batch_size = options.batch_size or batch_size_for(self.spec, operations, 256)
         self._one_at_a_time = threading.Lock()
-        if options.threads:
-            torch.set_num_threads(options.threads)
-        try:
+        limit_torch_threads(options.threads)
+        with turn_on(device), reporting_full_gpu(checkpoint.name):
             self.network = Network(checkpoint, self.precision, device, embeddings)
-        except torch.OutOfMemoryError as error:
-            raise UsageError(
-                f"{checkpoint.name}: does not fit on {device}. Use --device cpu."
-            ) from error
 
     def run_stage(self, pixels: Array, stage: int) -> Outputs:
         parts: list[Outputs] = []
         while len(pixels):
             batch = pixels[: self.batch_size]
             try:
-                parts.append(self._run_batch(batch, stage))
+                with turn_on(self.device), reporting_full_gpu("Even one picture"):
+                    parts.append(self._run_batch(batch, stage))
                 pixels = pixels[len(batch) :]
-            except torch.OutOfMemoryError as error:
+            except GpuFullError:
                 if len(batch) == 1:
-                    raise UsageError(
-                        f"{self.device} has no memory for even one picture. Use --device cpu."
-                    ) from error
+                    raise
                 self.batch_size = min(self.batch_size, len(batch) // 2)
                 log.info("%s ran out of memory; batches are now %d.", self.device, self.batch_size)
         return joined(parts)

@@ -1,6 +1,5 @@
 """What every engine is, and the stages of an optimised model, which all of them share."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vitcli.cores import usable_cores
 from vitcli.spec import ModelSpec, Precision, Stage
 
 Array = NDArray[Any]
@@ -71,12 +71,6 @@ def top_two_margin(logits: Array) -> Array:
 
 def joined(parts: Sequence[Outputs]) -> Outputs:
     return parts[0] if len(parts) == 1 else Outputs(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def batch_size_for(spec: ModelSpec, operations: float, largest: int) -> int:

@@ -110,8 +110,10 @@ def normalise_pixels(pixels: Tensor, preprocessing: Preprocessing, dtype: torch.
     """8-bit (N, H, W, C) to the model's (N, C, H, W). Floats are in that form already."""
     if pixels.is_floating_point():
         return pixels.to(dtype)
+    # Only CUDA has read a temporary by the time that a non-blocking copy of it returns.
+    may_overlap = pixels.is_cuda
     mean, std = (
-        torch.tensor(values, dtype=dtype).to(pixels.device, non_blocking=True)[:, None, None]
+        torch.tensor(values, dtype=dtype).to(pixels.device, non_blocking=may_overlap)[:, None, None]
         for values in (preprocessing.mean, preprocessing.std)
     )
     return (pixels.permute(0, 3, 1, 2).to(dtype) * preprocessing.rescale - mean) / std

@@ -21,13 +21,20 @@ def widen(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
+def round_to_bytes(x: Tensor) -> Tensor:
+    """The nearest of 0 to 255. Gradients pass as if nothing were rounded."""
+    if not x.is_mps:  # OpenVINO picks its int8 kernels by this operation, which MPS lacks
+        return torch.fake_quantize_per_tensor_affine(x, 1.0, 0, 0, 255)
+    x = x.clamp(0, 255)
+    return x + (x.round() - x).detach()
+
+
 def linear(x: Tensor, layer: Linear) -> Tensor:
     weight = layer.weight
     if layer.weight_scale is not None:
         assert layer.input_scale is not None and layer.input_shift is not None
         # Scales are fixed, so a picture's result does not depend on its batch.
-        x = x * layer.input_scale + layer.input_shift
-        x = torch.fake_quantize_per_tensor_affine(x, 1.0, 0, 0, 255)
+        x = round_to_bytes(x * layer.input_scale + layer.input_shift)
         weight = weight.float() * layer.weight_scale
     if x.dtype != weight.dtype:
         x = x.to(weight.dtype)

@@ -12,8 +12,9 @@ import numpy as np
 
 from vitcli.checkpoints.native import save_native
 from vitcli.classifier import Classifier
+from vitcli.cores import limit_torch_threads, usable_cores
 from vitcli.engines import Outputs
-from vitcli.engines.engine import Array, usable_cores
+from vitcli.engines.engine import Array
 from vitcli.errors import TargetMissedError, UsageError
 from vitcli.images.discovery import Discovery, Input
 from vitcli.optimize import planning
@@ -49,6 +50,7 @@ def optimize(
     """
     checkpoint, spec, output = model.checkpoint, model.spec, Path(output)
     _check(model, agreement, output)
+    limit_torch_threads(model.options.threads)
     threads = model.options.threads or usable_cores()
     pictures = draw_sample(
         Discovery().sources(inputs), model.loader, sample, seed, threads, progress

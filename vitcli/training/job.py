@@ -13,10 +13,11 @@ from vitcli.checkpoints.five_tensor import five_tensor_metadata
 from vitcli.checkpoints.native import save_native
 from vitcli.checkpoints.tensor_files import save_tensors
 from vitcli.classifier import Classifier
+from vitcli.cores import limit_torch_threads, usable_cores
 from vitcli.datasets import read_dataset
 from vitcli.engines.devices import resolve_device
 from vitcli.engines.eager import true_float32
-from vitcli.engines.engine import usable_cores
+from vitcli.engines.gpu import reporting_full_gpu
 from vitcli.errors import DivergedError, ImageError, UsageError
 from vitcli.images.discovery import describe_passed_over
 from vitcli.images.preprocessing import Loader
@@ -51,6 +52,7 @@ FROM_SCRATCH = Schedule(
 log = logging.getLogger(__name__)
 
 
+@reporting_full_gpu("Training", "Lower --batch-size or --unfreeze, or use --device cpu.")
 def train(
     data: str | os.PathLike[str],
     start: Classifier | Scratch,
@@ -78,8 +80,7 @@ def train(
         raise UsageError(
             f"{records.checkpoint}: holds an unfinished run. Add --resume, or delete it."
         )
-    if start.options.threads:
-        torch.set_num_threads(start.options.threads)
+    limit_torch_threads(start.options.threads)
     threads = start.options.threads or usable_cores()
     device = resolve_device(start.options.device)
     datasets = [read_dataset(place) for place in places]
