@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import close, json_lines, run_process, start_process, wait_until, write_pictures
 
-from vitcli.distributed import LOOPBACK_ONLY, plan_workers
+from vitcli.distributed import DEADLY, LOOPBACK_ONLY, plan_workers
 from vitcli.engines import EngineOptions
 from vitcli.errors import UsageError
 
@@ -36,7 +36,7 @@ def workers_under(pid):
     return [
         child
         for child in descendants(pid)
-        if b"MapWorker" in Path(f"/proc/{child}/cmdline").read_bytes()
+        if b"ray::Worker" in Path(f"/proc/{child}/cmdline").read_bytes()
     ]
 
 
@@ -69,6 +69,22 @@ def test_two_nodes_lose_and_repeat_nothing_when_a_worker_is_killed(cli, cluster,
     assert_same(json_lines(output.read_bytes()), expected, "logits")
 
 
+def test_deadly_picture_gets_a_record_and_deadly_model_an_error(cli, cluster, model, tmp_path):
+    paths = write_pictures(tmp_path / "many", 40)
+    expected = cli("classify", tmp_path / "many", "-w", model).records
+    run = run_process(
+        *(cluster[0], model, tmp_path / "many", paths[7]),
+        command=[sys.executable, Path(__file__).with_name("ray_deaths.py")],
+        env=os.environ | LOOPBACK_ONLY,
+    )
+    *records, at_start, other_weights = run.ok().records
+    assert "Traceback" not in run.err
+    assert records.pop(7) == {"path": paths[7], "error": DEADLY}
+    assert_same(records, expected[:7] + expected[8:], "logits")
+    assert "died while they loaded it" in at_start
+    assert other_weights == f"{model.path}: differs between machines. Copy it to each."
+
+
 def test_local_cluster_resumes_embeddings(cli, model, photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cli("embed", "photos/a.png", "-w", model, "-o", "out.jsonl").ok()
@@ -90,7 +106,8 @@ def test_one_worker_for_each_gpu_or_group_of_cores():
         return chosen.device, count, reserved["num_cpus"], reserved["num_gpus"]
 
     mixed = [{"CPU": 32.0, "GPU": 4.0}, {"CPU": 16.0}, {}]
-    assert planned(mixed) == ("cuda", 4, 8, 1)
+    assert planned(mixed) == ("auto", 4, 8, 1)  # a "GPU" may be Apple's or Intel's
+    assert planned(mixed, device="cuda:1") == ("cuda", 4, 8, 1)
     assert planned(mixed, device="cpu") == ("cpu", 6, 8, 0)
     assert planned(mixed[1:], threads=5) == ("cpu", 3, 5, 0)
     with pytest.raises(UsageError, match="a GPU"):

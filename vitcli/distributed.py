@@ -1,17 +1,19 @@
-"""The pipeline on Ray Data: one long-lived worker for each GPU or group of cores."""
+"""The pipeline on Ray: one long-lived worker for each GPU or group of cores."""
 
-import logging
+import heapq
+import math
 import os
 import pickle
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 from unittest import mock
 
 from vitcli.checkpoints import open_checkpoint
 from vitcli.classifier import Classifier
-from vitcli.engines import EngineOptions, open_engine
+from vitcli.engines import Engine, EngineOptions, Outputs, open_engine
 from vitcli.errors import UsageError, VitcliError
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import PAUSE, Source, is_url
@@ -21,10 +23,18 @@ from vitcli.spec import Overrides
 CORES_PER_WORKER = 8
 MAX_CHUNK = 1024
 CHUNKS_PER_WORKER = 8
+# A chunk whose worker died is cut into this many, so two deaths single out one picture.
+PIECES = 32
+# One death may be the machine's doing.
+MAX_DEATHS = 2
+DEADLY = (
+    f"was being read or run each of {MAX_DEATHS} times that a Ray worker died. "
+    "Check the file, or give the workers more memory."
+)
 # Set before Ray is imported, and inherited by a cluster that is started here.
 RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # the first worker's error speaks for the others
     "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
@@ -44,30 +54,100 @@ class Job:
 
 class Worker:
     def __init__(self, job: Job) -> None:
-        self.job, self.problem = job, None
-        try:
-            checkpoint = open_checkpoint(job.weights, **asdict(job.overrides))
-            if checkpoint.fingerprint != job.fingerprint:
-                raise UsageError(f"{job.weights}: differs between machines. Copy it to each.")
-            self.engine = open_engine(checkpoint, job.options, job.embeddings)
-        except VitcliError as error:  # Ray would restart a worker that fails here, for ever
-            self.problem = error
+        self.job = job
 
-    def __call__(self, chunk: dict[str, bytes]) -> dict[str, bytes]:
-        return {"rows": pickle.dumps(self.problem or self._rows(pickle.loads(chunk["sources"])))}
+    @cached_property
+    def engine(self) -> Engine:
+        job = self.job
+        checkpoint = open_checkpoint(job.weights, **asdict(job.overrides))
+        if checkpoint.fingerprint != job.fingerprint:
+            raise UsageError(f"{job.weights}: differs between machines. Copy it to each.")
+        return open_engine(checkpoint, job.options, job.embeddings)
 
-    def _rows(self, sources: list[Source]) -> list[Row] | VitcliError:
+    def answers(self, sources: list[Source]) -> bytes:
         reachable = (
             source
             if is_url(source.path)
             else replace(source, path=os.path.join(self.job.working_folder, source.path))
             for source in sources
         )
+        rows = run_pipeline(reachable, self.job.loader, self.engine)
+        # Arrays that Ray itself carries are read-only, and pin its store while they are kept.
+        return pickle.dumps([answer for _, answer in rows])
+
+
+class Chunk(NamedTuple):
+    start: int
+    stop: int
+    deaths: int = 0
+    """Of workers that had this one picture alone, or, with no picture, that were starting."""
+
+    def cut(self, size: int) -> list["Chunk"]:
+        return [Chunk(at, min(at + size, self.stop)) for at in range(self.start, self.stop, size)]
+
+
+class Pool:
+    """Workers with one chunk each at a time, so that a death points at its pictures."""
+
+    def __init__(self, ray: Any, job: Job, count: int, resources: dict[str, int]) -> None:
+        self._ray, self._job, self._count = ray, job, count
+        self._worker_class = ray.remote(**resources)(Worker)
+        self._idle: list[Any] = []
+        self._busy: dict[Any, tuple[Any, Chunk]] = {}
+        for _ in range(count):
+            self._start_worker()
+
+    def rows(self, work: list[Source]) -> Iterator[Row]:
+        size = min(MAX_CHUNK, len(work) // (self._count * CHUNKS_PER_WORKER) + 1)
+        waiting, written = Chunk(0, len(work)).cut(size), 0
+        done: dict[int, list[Outputs | str]] = {}
+        while written < len(work):
+            horizon = written + 4 * self._count * size  # bounds what waits behind a slow chunk
+            while self._idle and waiting and waiting[0].start < horizon:
+                chunk = heapq.heappop(waiting)
+                self._submit(self._idle.pop(), chunk, work[chunk.start : chunk.stop])
+            if answers := done.pop(written, None):
+                yield from zip(work[written : written + len(answers)], answers, strict=True)
+                written += len(answers)
+            # After writing, look without waiting: the next chunk may be done too.
+            for call in self._ray.wait(list(self._busy), timeout=0 if answers else None)[0]:
+                self._collect(call, waiting, done)
+
+    def close(self) -> None:
+        for worker in (*self._idle, *(worker for worker, _ in self._busy.values())):
+            self._ray.kill(worker)
+
+    def _start_worker(self, deaths: int = 0) -> None:
+        # An empty chunk loads the model, so that no picture is blamed for a death in that.
+        self._submit(self._worker_class.remote(self._job), Chunk(0, 0, deaths), [])
+
+    def _submit(self, worker: Any, chunk: Chunk, sources: list[Source]) -> None:
+        self._busy[worker.answers.remote(sources)] = worker, chunk
+
+    def _collect(
+        self, call: Any, waiting: list[Chunk], done: dict[int, list[Outputs | str]]
+    ) -> None:
+        worker, chunk = self._busy.pop(call)
+        pictures, deaths, errors = chunk.stop - chunk.start, chunk.deaths + 1, self._ray.exceptions
         try:
-            rows = run_pipeline(reachable, self.job.loader, self.engine)
-            return [(source, answer) for source, (_, answer) in zip(sources, rows, strict=True)]
-        except VitcliError as error:
-            return error
+            if answers := pickle.loads(self._ray.get(call)):
+                done[chunk.start] = answers
+            self._idle.append(worker)
+        except (errors.RayActorError, errors.OutOfMemoryError) as error:
+            self._ray.kill(worker)
+            if not pictures and deaths == MAX_DEATHS:
+                raise UsageError(
+                    f"{self._job.weights}: Ray workers died while they loaded it. Check that "
+                    "every node has this version of vitcli, and memory for the model."
+                ) from error
+            self._start_worker(0 if pictures else deaths)
+            if pictures > 1:
+                for piece in chunk.cut(math.ceil(pictures / PIECES)):
+                    heapq.heappush(waiting, piece)
+            elif pictures and deaths < MAX_DEATHS:
+                heapq.heappush(waiting, chunk._replace(deaths=deaths))
+            elif pictures:
+                done[chunk.start] = [DEADLY]
 
 
 @dataclass(frozen=True)
@@ -99,25 +179,8 @@ class RayRunner:
                 embeddings,
                 os.getcwd(),
             )
-            size = min(MAX_CHUNK, len(work) // (count * CHUNKS_PER_WORKER) + 1)
-            chunks = [
-                {"sources": pickle.dumps(work[at : at + size])} for at in range(0, len(work), size)
-            ]
-            del work
-            ray.data.DataContext.get_current().execution_options.preserve_order = True
-            answers = ray.data.from_items(chunks, override_num_blocks=len(chunks)).map(
-                Worker,
-                fn_constructor_args=(job,),
-                compute=ray.data.ActorPoolStrategy(size=min(count, len(chunks))),
-                **resources,
-            )
-            for batch in answers.iter_batches(
-                batch_size=None, batch_format="pyarrow", prefetch_batches=0
-            ):
-                for rows in map(pickle.loads, batch["rows"].to_pylist()):
-                    if isinstance(rows, VitcliError):
-                        raise rows
-                    yield from rows
+            with closing(Pool(ray, job, min(count, len(work)), resources)) as pool:
+                yield from pool.rows(work)
 
 
 @contextmanager
@@ -126,21 +189,20 @@ def connected(address: str) -> Iterator[Any]:
     os.environ.update(RAY_SETTINGS | (LOOPBACK_ONLY if address == "local" else {}))
     try:
         import ray
-        import ray.data
     except ImportError as error:
-        raise UsageError("--ray needs Ray Data. Install vitcli with its `ray` extra.") from error
+        raise UsageError("--ray needs Ray. Install vitcli with its `ray` extra.") from error
     is_ours = not ray.is_initialized()
     try:
         if is_ours:
-            logging.getLogger("ray.data").setLevel(logging.ERROR)
-            with without_cloud_probe():
+            with without_cloud_probe(), _without_notices():
                 ray.init(
                     address, include_dashboard=False, log_to_driver=False, logging_level="error"
                 )
         yield ray
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        if isinstance(error, VitcliError):
-            raise
+        # Ray wraps a worker's error, with its traceback as the message.
+        if isinstance(own := getattr(error, "cause", error), VitcliError):
+            raise own from own.__cause__
         cause = str(error).strip().splitlines()[-1:]
         raise UsageError(
             f"Ray at {address} failed: {''.join(cause)}. Check the address, and that every node "
@@ -159,6 +221,11 @@ def without_cloud_probe() -> Any:
     return mock.patch("ray._private.node.Node.start_api_server")
 
 
+def _without_notices() -> Any:
+    """Whatever its settings, Ray reports a worker's death on stdout, among the records."""
+    return mock.patch("ray._private.worker.listen_error_messages")
+
+
 def plan_workers(
     nodes: list[dict[str, Any]], options: EngineOptions
 ) -> tuple[EngineOptions, int, dict[str, int]]:
@@ -173,7 +240,9 @@ def plan_workers(
     if uses_gpus and gpu_machines:
         cores = max(1, min(int(machine["CPU"] // machine["GPU"]) for machine in gpu_machines))
         count = sum(int(min(machine["GPU"], machine["CPU"])) for machine in gpu_machines)
-        threads, device = min(options.threads or cores, cores), "cuda"
+        threads = min(options.threads or cores, cores)
+        # Ray also calls Apple's and Intel's cards "GPU", so `auto` is settled on each worker.
+        device = options.device.partition(":")[0]
     else:
         threads = options.threads or min([CORES_PER_WORKER, *(int(m["CPU"]) for m in machines)])
         count = 0 if uses_gpus else sum(int(machine["CPU"] // threads) for machine in machines)
