@@ -146,7 +146,7 @@ class Discovery:
         except OSError as error:
             yield _unreadable_folder(url, error)
             return
-        for name, is_folder in entries:
+        for name, is_folder, _ in entries:
             child = f"{url.rstrip('/')}/{name}"
             if name.startswith("."):
                 self.passed_over["hidden"] += 1
