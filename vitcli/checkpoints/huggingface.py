@@ -100,14 +100,7 @@ class _Source:
     claims: Claims
 
     def encoder(self, section: Config, causal: bool = False) -> Encoder:
-        activation = ACTIVATIONS.get(section["hidden_act"])
-        if section.get("use_swiglu_ffn") and self.family.startswith("dinov2"):
-            activation = Activation.SWIGLU
-        if activation is None:
-            raise WeightsError(
-                f"{self.path}: hidden_act {section['hidden_act']!r} is not supported. "
-                f"Supported: {', '.join(ACTIVATIONS)}."
-            )
+        activation = _activation(self.path, self.family, section)
         sizes = section["hidden_size"], section["num_hidden_layers"], section["num_attention_heads"]
         if not all(type(size) is int and size > 0 for size in sizes):
             raise ValueError(f"width, layers and heads are {sizes}")
@@ -122,9 +115,19 @@ class _Source:
         return height // patch, width // patch
 
 
-def read_huggingface(
-    name: str, files: TensorFiles, path: Path, config: Config, overrides: Overrides
-) -> Checkpoint:
+def _activation(path: Path, family: str, section: Config) -> Activation:
+    if section.get("use_swiglu_ffn") and family.startswith("dinov2"):
+        return Activation.SWIGLU
+    if section["hidden_act"] not in ACTIVATIONS:
+        raise WeightsError(
+            f"{path}: hidden_act {section['hidden_act']!r} is not supported. "
+            f"Supported: {', '.join(ACTIVATIONS)}."
+        )
+    return ACTIVATIONS[section["hidden_act"]]
+
+
+def supported_family(path: Path, config: Config) -> tuple[str, Config]:
+    """The family and its image tower's settings. Refuses what the config alone rules out."""
     model_type = str(config["model_type"])
     family = model_type.removesuffix("_vision_model")
     if family not in DEFAULTS:
@@ -137,8 +140,17 @@ def read_huggingface(
             f"{path}: {option} is not supported, and a checkpoint's own code is never run. "
             "Use a checkpoint of the stock architecture."
         )
-    vision = _section(config, "vision_config") if model_type in TEXT_DEFAULTS else config
-    source = _Source(family, path, config, DEFAULTS[family] | vision, Claims(files))
+    stated = _section(config, "vision_config") if model_type in TEXT_DEFAULTS else config
+    vision = DEFAULTS[family] | stated
+    _activation(path, family, vision)
+    return family, vision
+
+
+def read_huggingface(
+    name: str, files: TensorFiles, path: Path, config: Config, overrides: Overrides
+) -> Checkpoint:
+    family, vision = supported_family(path, config)
+    source = _Source(family, path, config, vision, Claims(files))
     tower = _claim_dual_encoder(source) if family in TEXT_DEFAULTS else _claim_vit(source)
     labels: tuple[str, ...] = ()
     if tower.num_classes and (names := config.get("id2label")):

@@ -2,10 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from vitcli.checkpoints.checkpoint import COMPANIONS
+from vitcli.checkpoints.huggingface import supported_family
 from vitcli.checkpoints.tensor_files import PICKLE_SUFFIXES, read_json, shards_of
+from vitcli.checkpoints.timm import supported_arguments
 from vitcli.errors import WeightsError
 
 # In the order that transformers tries them.
@@ -59,32 +62,69 @@ def _has_companions(folder: Path) -> bool:
     return all(any(folder.glob(pattern)) for pattern in needed)
 
 
-def _downloaded(repository: str, revision: str) -> Path | None:
-    """Looks into the hub's cache itself: importing its client would slow one picture by a fifth."""
-    from huggingface_hub.constants import HF_HUB_CACHE
+def _downloaded(repository: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
 
-    home = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
-    branch = home / "refs" / revision
-    folder = home / "snapshots" / (branch.read_text() if branch.is_file() else revision)
-    is_usable = (folder / "config.json").exists() and _has_companions(folder)
-    return _whole_weights_in(folder) if is_usable else None
+    config = try_to_load_from_cache(repository, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    return _whole_weights_in(folder) if _has_companions(folder) else None
+
+
+def _download(repository: str, revision: str | None) -> Path:
+    from huggingface_hub import model_info, snapshot_download
+
+    def fetch(patterns: tuple[str, ...]) -> Path:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
+
+    _refuse_unsupported(fetch(COMPANIONS) / "config.json")
+    for patterns in WEIGHTS_PATTERNS:
+        if found := _whole_weights_in(fetch(patterns)):
+            return found
+    # Where the hub fails, the client may hand back a partial folder. This raises the cause.
+    model_info(repository, revision=revision)
+    raise WeightsError(f"{repository}: has none of {', '.join(WEIGHTS_NAMES)}. Choose another.")
+
+
+def _refuse_unsupported(path: Path) -> None:
+    config = read_json(path) if path.exists() else {}
+    check = supported_arguments if "architecture" in config else supported_family
+    # A five-tensor or vitcli file needs no config, and a malformed one is the reader's to report.
+    with suppress(LookupError, TypeError, AttributeError):
+        check(path, config)
 
 
 def _from_hub(repository: str, revision: str | None) -> Path:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     try:
-        if found := _downloaded(repository, revision or "main"):
-            return found
-        from huggingface_hub import snapshot_download
-
-        for patterns in (COMPANIONS, *WEIGHTS_PATTERNS):
-            folder = snapshot_download(repository, revision=revision, allow_patterns=list(patterns))
-            if patterns != COMPANIONS and (found := _whole_weights_in(Path(folder))):
-                return found
+        return _downloaded(repository, revision) or _download(repository, revision)
+    except WeightsError:
+        raise
     except Exception as error:  # the hub's client raises errors of several libraries
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise WeightsError(
-            f"{repository}: is not a local path and could not be downloaded ({cause}). "
-            "Check the name and the network; a private model needs `hf auth login`."
+            f"{repository}: is not a local path and could not be downloaded: "
+            f"{_explain(error, revision)}"
         ) from error
-    raise WeightsError(f"{repository}: has none of {', '.join(WEIGHTS_NAMES)}. Choose another.")
+
+
+def _explain(error: BaseException, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    # A gated repository is a kind of missing one, so it comes first.
+    explanations = {
+        errors.GatedRepoError: "it is gated. Ask for access on its page, then run `hf auth login`.",
+        errors.RepositoryNotFoundError: (
+            "the hub has no such model, or it is private. Check the name, or run `hf auth login`."
+        ),
+        errors.RevisionNotFoundError: f"it has no revision {revision}. Check what follows the @.",
+        errors.OfflineModeIsEnabled: "offline mode is on. Unset HF_HUB_OFFLINE.",
+    }
+    for kind, explanation in explanations.items():
+        if isinstance(error, kind):
+            return explanation
+    # The client wraps most failures in one that says only that the files are not in its cache.
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        return _explain(error.__cause__, revision)
+    cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return f"{cause}. Check the name, the network and the disk."

@@ -58,7 +58,7 @@ def read_timm(
     name: str, files: TensorFiles, path: Path, config: Config, overrides: Overrides
 ) -> Checkpoint:
     pretrained = config.get("pretrained_cfg", config)
-    arguments = _arguments(path, config)
+    arguments = supported_arguments(path, config)
     claims = Claims(files)
     tower = _claim(claims, arguments, pretrained, _head_is_projection(config, claims))
     labels, labels_origin = _labels(path, config, tower.num_classes)
@@ -70,7 +70,7 @@ def read_timm(
     )
 
 
-def _arguments(path: Path, config: Config) -> Arguments:
+def supported_arguments(path: Path, config: Config) -> Arguments:
     def refuse(what: str) -> WeightsError:
         return WeightsError(f"{path}: {what} is not supported. docs/checkpoints.md lists what is.")
 
