@@ -154,7 +154,9 @@ def test_interrupted_backbone_run_resumes_exactly(cli, backbone, data, output, m
     torch.testing.assert_close(load_file(output), unbroken, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("rate", "cause"), [(1e30, "no longer finite"), (30, "No epoch did better")])
+@pytest.mark.parametrize(
+    ("rate", "cause"), [(1e30, "no longer finite"), (30, "No epoch did better")]
+)
 def test_failed_run_writes_no_model_and_replaces_none(cli, data, output, rate, cause):
     command = "train", data, *SCRATCH, "-o", output, "--epochs", 4
     run = cli(*command, "--lr", rate)

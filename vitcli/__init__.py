@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vitcli.model.five_tensor import vit_classify
     from vitcli.results import Prediction, Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Classifier", "Prediction", "Result", "VitcliError", "vit_classify"]
 
 # Imported on first use, because torch alone takes over a second.

@@ -70,7 +70,13 @@ def evaluate(
             if report is not None:
                 inputs = [data, *named_files(context, classifier)]
                 claims.enter_context(claim(report, overwrite, inputs, (".html", ".htm")))
-            evaluation = evaluate(classifier, data, skip_unknown=skip_unknown, exclude=exclude or (), progress=progress)
+            evaluation = evaluate(
+                classifier,
+                data,
+                skip_unknown=skip_unknown,
+                exclude=exclude or (),
+                progress=progress,
+            )
         default = options.Summary.TABLE if sys.stdout.isatty() else options.Summary.JSON
         print_summary(format or default, asdict(evaluation), lambda: as_tables(evaluation))
         if report is not None:

@@ -12,8 +12,8 @@ import typer
 from vitcli import __version__
 from vitcli.cli import classify, embed, evaluate, explain, inspect, optimize, train
 from vitcli.cli.signals import interrupt_on_signals
-from vitcli.errors import TargetMissedError, TrainingFailedError, VitcliError
 from vitcli.cli.standard_streams import replace_closed_streams
+from vitcli.errors import TargetMissedError, TrainingFailedError, VitcliError
 from vitcli.output.text import printable
 
 # As torch, OpenVINO, C++, the system's loader and Python's threads word it.

@@ -20,6 +20,7 @@ from vitcli.images.formats import (
     format_of,
 )
 from vitcli.images.sources import PAUSE, Source, describe, is_url
+from vitcli.storage.identity import Identity
 
 Input = str | os.PathLike[str] | Image.Image | Source
 
@@ -129,7 +130,7 @@ class Discovery:
             else:
                 self.passed_over["not a regular file"] += 1
 
-    def _file(self, path: str) -> Iterator[Source]:
+    def _file(self, path: str, stamp: str = "") -> Iterator[Source]:
         suffix = os.path.splitext(path)[1].lower()
         if suffix in RAW_SUFFIXES:
             self.passed_over["camera raw"] += 1
@@ -141,7 +142,7 @@ class Discovery:
             except ImageError as error:
                 yield Source(path, error=str(error))
         elif suffix in PICTURE_SUFFIXES or _may_be_picture(path):
-            yield Source(path)
+            yield Source(path, identity=Identity(stamp))
         else:
             self.passed_over["not a picture"] += 1
 
@@ -160,10 +161,10 @@ class Discovery:
         except OSError as error:
             yield _unreadable_folder(url, error)
             return
-        for name, is_folder in entries:
+        for name, is_folder, stamp in entries:
             child = f"{url.rstrip('/')}/{name}"
             if not self.passes_over(child):
-                yield from self._remote_folder(child) if is_folder else self._file(child)
+                yield from self._remote_folder(child) if is_folder else self._file(child, stamp)
 
 
 def describe_passed_over(counts: Counter[str]) -> str:

@@ -9,6 +9,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, BinaryIO, Final
 
@@ -115,6 +116,11 @@ def current_stamp(source: Source) -> str:
 
 def identity_if_unchanged(source: Source, earlier: Identity) -> Identity | None:
     """The source's identity now, if it is still the picture that `earlier` was taken of."""
+    if is_url(source.path) and not source.identity.stamp:
+        from vitcli.images.remote import stamp
+
+        with suppress(OSError):
+            source = replace(source, identity=Identity(stamp(source.path)))
     if earlier.stamp and current_stamp(source) == earlier.stamp:
         return earlier
     if not earlier.digest or is_stream(source.path):  # to compare a pipe would use it up

@@ -12,8 +12,9 @@ import numpy as np
 
 from vitcli.checkpoints.native import save_native
 from vitcli.classifier import Classifier
+from vitcli.cores import limit_torch_threads, usable_cores
 from vitcli.engines import Outputs
-from vitcli.engines.engine import Array, usable_cores
+from vitcli.engines.engine import Array
 from vitcli.errors import TargetMissedError, UsageError
 from vitcli.images.discovery import Discovery, Input
 from vitcli.images.exclusion import Globs
@@ -51,6 +52,7 @@ def optimize(
         TargetMissedError: no form kept it on the unseen half. Nothing is written.
     """
     _check(model, agreement)
+    limit_torch_threads(model.options.threads)
     with claim(Path(output), overwrite, model.checkpoint.files_and_configs, MODEL_SUFFIXES):
         sources = Discovery(exclude=exclude).sources(inputs)
         return _optimize(model, sources, Path(output), agreement, merge, sample, seed, progress)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -17,6 +18,7 @@ from vitcli.storage.identity import SETTLED_AFTER_NS, Identity
 
 # In a stamp's place: the record has no identity, and was written before the time that follows.
 BEFORE = "<"
+REQUESTS_AT_ONCE = 64
 
 
 class Finished:
@@ -54,11 +56,15 @@ class Finished:
         return _key(_place(source.name)) in self._by_place
 
     def remaining(self, sources: Iterable[Source]) -> Iterator[Source]:
-        for source in sources:
-            if source is not PAUSE and self._holds(source):
-                self.skipped += 1
-            else:
-                yield source
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            for group in _groups(sources):
+                # An object that no listing has stamped costs a request.
+                asks = any(is_url(s.path) and not s.identity.stamp for s in group)
+                held = pool.map(self._holds, group) if asks else map(self._holds, group)
+                for source, is_held in zip(group, held, strict=True):
+                    self.skipped += is_held
+                    if not is_held:
+                        yield source
 
     def prepare(self) -> None:
         """Make the file and its note ready for more records."""
@@ -98,7 +104,7 @@ class Finished:
 
     def _holds(self, source: Source) -> bool:
         key = _key(_place(source.name))
-        if (number := self._by_place.get(key, self._by_name.get(key))) is None:
+        if source is PAUSE or (number := self._by_place.get(key, self._by_name.get(key))) is None:
             return False
         receipt = Receipt.parse(self._receipts[number])
         now = _unchanged(source, receipt.identity)
@@ -138,6 +144,16 @@ class Finished:
                 stored,
                 receipt or self.note.receipt(content, Source(stored.path, identity=unknown)),
             )
+
+
+def _groups(sources: Iterable[Source]) -> Iterator[list[Source]]:
+    group: list[Source] = []
+    for source in sources:
+        group.append(source)
+        if source is PAUSE or len(group) == REQUESTS_AT_ONCE:
+            yield group
+            group = []
+    yield group
 
 
 def _unchanged(source: Source, earlier: Identity) -> Identity | None:

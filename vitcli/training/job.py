@@ -13,10 +13,11 @@ from vitcli.checkpoints.native import save_native
 from vitcli.checkpoints.settings import for_digest
 from vitcli.checkpoints.tensor_files import save_tensors
 from vitcli.classifier import Classifier
+from vitcli.cores import limit_torch_threads, usable_cores
 from vitcli.datasets import read_dataset
 from vitcli.engines.devices import resolve_device
 from vitcli.engines.eager import true_float32
-from vitcli.engines.engine import usable_cores
+from vitcli.engines.gpu import reporting_full_gpu
 from vitcli.errors import ImageError, TrainingFailedError, UsageError
 from vitcli.images.discovery import describe_passed_over
 from vitcli.images.exclusion import Globs
@@ -55,6 +56,7 @@ ADVICE = "Lower --learning-rate, or check the labels."
 log = logging.getLogger(__name__)
 
 
+@reporting_full_gpu("Training", "Lower --batch-size or --unfreeze, or use --device cpu.")
 def train(
     data: str | os.PathLike[str],
     start: Classifier | Scratch,
@@ -79,11 +81,12 @@ def train(
         *([] if isinstance(start, Scratch) else start.checkpoint.files_and_configs),
     ]
     with records.claimed(inputs, overwrite, resume):
-        return _train(places, start, recipe, records, resume, progress)
+        return _train(places, exclude, start, recipe, records, resume, progress)
 
 
 def _train(
     places: list[str | os.PathLike[str]],
+    exclude: Globs,
     start: Classifier | Scratch,
     recipe: Recipe,
     records: RunRecords,
@@ -91,8 +94,7 @@ def _train(
     progress: Progress,
 ) -> dict[str, Any]:
     output = records.model
-    if start.options.threads:
-        torch.set_num_threads(start.options.threads)
+    limit_torch_threads(start.options.threads)
     threads = start.options.threads or usable_cores()
     device = resolve_device(start.options.device)
     datasets = [read_dataset(place, exclude) for place in places]
