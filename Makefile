@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test test-timm gpu docs samples
+.PHONY: demo test test-timm timm-logits gpu docs samples
 
 # Classifies the sample digits.
-demo: .venv/installed
+demo: .venv/runs
 	$(BIN)/vitcli classify sample_weights/digits -w sample_weights/digits.safetensors --top-k 1
 
 test: .venv/installed
@@ -17,6 +17,9 @@ test: .venv/installed
 # torchvision, which timm imports, needs a build of torch that is several gigabytes large.
 test-timm: .venv-timm/installed
 	.venv-timm/bin/pytest tests/timm_parity
+
+timm-logits: .venv-timm/installed
+	PYTHONPATH=tests .venv-timm/bin/python tests/timm_parity/record.py
 
 # Uses the machine's own Python and torch, and no network.
 gpu:
@@ -34,6 +37,11 @@ samples: .venv/installed
 		-o build/digits.safetensors
 	$(BIN)/vitcli eval build/digits/test -w build/digits.safetensors --format table
 	cp build/digits.safetensors sample_weights/
+
+.venv/runs: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e . torch==2.13.0
+	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

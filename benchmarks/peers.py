@@ -105,7 +105,7 @@ def torch_loop(network, load, paths, batch_size, device="cpu", workers=2):
 
 def source_library(model, paths):
     """transformers or timm, whichever published the model."""
-    from exporting import load_source
+    from stock_models import load_source
 
     network, load, _ = load_source(model)
     for path, vector in zip(paths, torch_loop(network, load, paths, 8), strict=True):

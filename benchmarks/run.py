@@ -101,7 +101,9 @@ def families():
 
 
 def optimised_file(name, *flags, model=BASE):
-    path = WORK / f"{name}.safetensors"
+    from vitcli.storage.cache import code_version
+
+    path = WORK / f"{name}-{code_version()[:8]}.safetensors"  # never an earlier optimiser's
     if not path.exists():
         folder = linked("tuning", tuning)
         run = timed([*VITCLI, "optimize", folder, "-w", model, "-o", path, *flags])
@@ -199,7 +201,7 @@ def explain():
         hot = explanation.heat > np.quantile(explanation.heat, 0.8)
         masks = np.stack([hot, chance.permutation(hot.ravel()).reshape(hot.shape)])
         hidden = np.where(masks.repeat(16, 1).repeat(16, 2)[..., None], 128, explanation.pixels)
-        logits = classifier.engine().run(hidden.astype(np.uint8)).logits
+        logits = classifier.model.engine.run(hidden.astype(np.uint8)).logits
         drops.append(explanation.target.logit - logits[:, explanation.target.index])
     by_heat, by_chance = np.transpose(drops)
     print(

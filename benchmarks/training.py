@@ -19,11 +19,11 @@ LEFT_OUT_EVERY = 4
 
 
 def scikit_learn(train):
-    from exporting import load_source
     from peers import torch_loop
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
+    from stock_models import load_source
 
     paths = sorted(train.glob("*/*"))
     features = np.array(list(torch_loop(*load_source(BACKBONE)[:2], paths, 8)))
@@ -54,7 +54,16 @@ def memory_at_ten_times(classes):
 
 def main(data, photos):
     classes, model = sorted((data / "train").iterdir()), WORK / "trained.safetensors"
-    train = [*VITCLI, "train", class_links("train", classes), "-w", BACKBONE, "-o", model]
+    train = [
+        *VITCLI,
+        "train",
+        class_links("train", classes),
+        "-w",
+        BACKBONE,
+        "-o",
+        model,
+        "--overwrite",
+    ]
     shutil.rmtree(WORK / "cache", ignore_errors=True)
     cold, warm = timed(train), timed(train)
     theirs = timed([sys.executable, __file__, data / "train"])

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -12,6 +13,8 @@ from support import Cli, FiveTensorModel, noise_picture
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+# A shell starts background jobs with Ctrl-C ignored, and vitcli would respect that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 
 from vitcli import Classifier
 from vitcli.distributed import RayRunner, connected
@@ -10,6 +11,8 @@ from vitcli.errors import UsageError
 
 
 class DiesOn:
+    identifies = False
+
     def __init__(self, path, loader):
         self.path, self.loader = path, loader
 
@@ -38,14 +41,14 @@ def print_refusal(classifier, folder):
 if __name__ == "__main__":
     address, weights, folder, deadly = sys.argv[1:]
     classifier = Classifier(weights, runner=RayRunner(address))
-    loader = classifier.loader
+    loader = classifier.model.loader
     with connected(address):  # each run has to hand its workers' cores back
-        classifier.loader = DiesOn(deadly, loader)
+        classifier.model = replace(classifier.model, loader=DiesOn(deadly, loader))
         for result in classifier.classify(folder):
             answer = {"error": result.error} if result.error else {"logits": result.logits.tolist()}
             print(json.dumps({"path": result.path, **answer}))
-        classifier.loader = DiesOnArrival()
+        classifier.model = replace(classifier.model, loader=DiesOnArrival())
         print_refusal(classifier, folder)
-        classifier.loader = loader
-        vars(classifier.checkpoint)["fingerprint"] = "other"
+        classifier.model = replace(classifier.model, loader=loader)
+        vars(classifier.model.checkpoint)["fingerprint"] = "other"
         print_refusal(classifier, folder)

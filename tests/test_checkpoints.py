@@ -83,7 +83,7 @@ def test_other_sizes(tmp_path, kind, size):
     network, _ = save(kind, tmp_path)
     pixels = torch.randn(2, 3, *size, generator=torch.Generator().manual_seed(0))
     asked = {} if "dinov2" in kind else {"interpolate_pos_encoding": True}
-    logits = Classifier(tmp_path, size=size, compile=False).engine().run(pixels.numpy()).logits
+    logits = Classifier(tmp_path, size=size, compile=False).model.engine.run(pixels.numpy()).logits
     close(logits, network(pixels, **asked).logits)
 
 
@@ -113,7 +113,7 @@ def test_long_picture_is_cropped_like_transformers(tmp_path):
     _, processor = save("dinov2", tmp_path)
     picture = noise_picture(0, 11, 900)
     expected = processor(picture, do_rescale=False, do_normalize=False).pixel_values[0]
-    pixels = Classifier(tmp_path).loader.load(Source("", image=picture))
+    pixels = Classifier(tmp_path).model.loader.load(Source("", image=picture))
     close(pixels.transpose(2, 0, 1).astype(int), expected, 2)
 
 
@@ -223,7 +223,7 @@ def test_classes_in_words(cli, tmp_path, photos, kind, monkeypatch):
     close(run.records[0]["logits"], averaged + getattr(network, "logit_bias", 0))
     assert "Compiling" not in run.err
     cli(*command, "--class", "dog " * 20).refused("12 tokens")
-    monkeypatch.setattr("vitcli.checkpoints.zero_shot._encode", None)
+    monkeypatch.setattr("vitcli.classes.words._encode", None)
     cli(*command).ok()
 
 

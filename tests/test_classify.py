@@ -212,3 +212,24 @@ def test_five_tensor_embedding_is_what_the_head_reads(cli, model, photos):
 def test_version_and_quiet(cli, model, photos):
     assert cli("--version").out.decode() == f"vitcli {vitcli.__version__}\n"
     assert cli("classify", photos[0], "-w", model, "--quiet").ok().err == ""
+
+
+def test_first_mistakes_get_a_command_to_paste(cli, model, photos):
+    cli("classify", "my photos").refused("vitcli classify 'my photos' -w google/vit-base")
+    cli("embed", "a", "--model", "b").refused("vitcli embed a --weights b")
+
+
+@pytest.mark.parametrize("command", ["classify", "embed", "train", "eval", "optimize", "explain"])
+def test_help_has_sections_and_nothing_cut_off(cli, command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "..." not in cli("--help").out.decode().partition("Commands:")[2]
+    text = cli(command, "--help").out.decode()
+    assert {"Input:", "Checkpoint:", "Engine:"} <= set(text.splitlines()) and "list[" not in text
+
+
+def test_a_narrow_table_keeps_paths_whole(cli, model, photos, monkeypatch):
+    monkeypatch.setattr("vitcli.output.table.MAX_WIDTH", 80)
+    monkeypatch.chdir(photos[0])
+    lines = cli("classify", "a.png", photos[1][1], "-w", model, "--format", "table").out.decode()
+    header, short, _, _, long, *_ = lines.splitlines()
+    assert len(header) == len(short) == 80 and short.startswith("a.png ") and long == photos[1][1]

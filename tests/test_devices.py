@@ -10,12 +10,13 @@ import torch
 from support import ROOT, write_classes
 from torch.overrides import TorchFunctionMode
 
-from vitcli import Classifier, cores, explain
+from vitcli import Classifier
 from vitcli.checkpoints import open_checkpoint
-from vitcli.engines import EngineOptions, devices, eager, gpu
+from vitcli.engines import EngineOptions, cores, devices, eager, gpu
 from vitcli.engines.network import Network
 from vitcli.engines.tracing import trace
 from vitcli.errors import UsageError
+from vitcli.explain import job as explain
 from vitcli.model.layers import round_to_bytes
 from vitcli.spec import Precision
 from vitcli.training import job
@@ -74,7 +75,7 @@ def test_torch_keeps_to_the_quota(container, model, monkeypatch, before, after):
     container(version_1(200000))
     monkeypatch.setattr(torch, "get_num_threads", lambda: before)
     monkeypatch.setattr(torch, "set_num_threads", (chosen := []).append)
-    assert Classifier(model, device="cpu", compile=False).engine().threads == 2
+    assert Classifier(model, device="cpu", compile=False).model.engine.threads == 2
     assert chosen == [after]
 
 
@@ -121,7 +122,7 @@ def test_mps_rounds_alike_without_the_kernel(monkeypatch):
 def test_traced_graph_keeps_its_quantisation():
     checkpoint = open_checkpoint(ROOT / "tests" / "stored" / "optimised.safetensors")
     example = np.zeros((1, *checkpoint.spec.preprocessing.size, 3), "u1")
-    graph = trace(Network(checkpoint, Precision.FLOAT32, "cpu", True), example, (), False)
+    graph = trace(Network(checkpoint, Precision.FLOAT32, "cpu"), example, (), False)
     assert "FakeQuantize" in {operation.get_type_name() for operation in graph.get_ops()}
 
 
@@ -131,7 +132,7 @@ def test_only_cuda_gets_copies_that_do_not_wait(model):
             assert not (kwargs or {}).get("non_blocking")
             return func(*args, **kwargs or {})
 
-    network = Network(open_checkpoint(model), Precision.FLOAT32, "meta", True)
+    network = Network(open_checkpoint(model), Precision.FLOAT32, "meta")
     with Watching():
         network(torch.from_numpy(PIXELS).to("meta"))
 
@@ -149,7 +150,7 @@ def test_no_other_thread_gets_at_mps_during_any_step(model, monkeypatch):
 
     output = SimpleNamespace(cpu=lambda: step(torch.zeros(4, 5)))
     monkeypatch.setattr(eager, "Network", lambda *_: step(lambda *_: step((output, output))))
-    engine = eager.EagerEngine(open_checkpoint(model), EngineOptions(), False, "mps")
+    engine = eager.EagerEngine(open_checkpoint(model), EngineOptions(), "mps")
     engine.upload = step
     engine.run(PIXELS)
     assert alone == [True] * 5
@@ -168,7 +169,7 @@ def test_full_gpu_is_a_clear_error(cli, model, photos, tmp_path, monkeypatch, fu
 
 
 def test_other_failures_are_not_called_a_full_gpu(model):
-    engine = eager.EagerEngine(open_checkpoint(model), EngineOptions(), False, "cpu")
+    engine = eager.EagerEngine(open_checkpoint(model), EngineOptions(), "cpu")
     engine.compute = raising(RuntimeError("shapes differ"))
     with pytest.raises(RuntimeError, match="shapes differ"):
         engine.run(PIXELS)

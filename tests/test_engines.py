@@ -11,6 +11,7 @@ from tiny_checkpoints import BACKBONES, CLASSIFIERS, save
 from vitcli import Classifier
 from vitcli.checkpoints import open_checkpoint
 from vitcli.engines import EngineOptions, choosing, cuda
+from vitcli.engines.compiled import CompiledEngine
 from vitcli.engines.eager import EagerEngine
 from vitcli.engines.network import Network
 from vitcli.errors import UsageError
@@ -109,28 +110,36 @@ def test_cache_evicts_the_least_recently_used(empty_cache, monkeypatch):
 
 
 def test_torch_serves_without_openvino(model, monkeypatch):
-    assert Classifier(model, device="cpu").engine().name == "openvino"
+    assert isinstance(Classifier(model, device="cpu").model.engine, CompiledEngine)
     monkeypatch.setattr(choosing, "find_spec", lambda name: None)
-    assert Classifier(model, device="cpu").engine().name == "torch"
+    assert isinstance(Classifier(model, device="cpu").model.engine, EagerEngine)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_keeps_the_residual_wide(tmp_path, dtype):
     model = FiveTensorModel(tmp_path / "m.safetensors")
-    exact = Classifier(model, compile=False).engine().run(PIXELS).logits
-    lowered = Classifier(model, compile=False, dtype=dtype).engine().run(PIXELS).logits
+    exact = Classifier(model, compile=False).model.engine.run(PIXELS).logits
+    lowered = Classifier(model, compile=False, dtype=dtype).model.engine.run(PIXELS).logits
     assert 0 < np.abs(lowered - exact).max() < 0.15
-    close(Classifier(model, dtype=dtype).engine().run(PIXELS).logits, exact, 0.3)
     huge = 1e6 * np.random.default_rng(0).normal(size=(2, 3, 16, 16)).astype("f4")
     assert np.isfinite(
-        Classifier(model, compile=False, dtype=dtype).engine().run(huge).logits
+        Classifier(model, compile=False, dtype=dtype).model.engine.run(huge).logits
     ).all()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_compiled_half_precision(model, dtype):
+    engine = Classifier(model, dtype=dtype, device="cpu").model.engine
+    if engine.precision != dtype:
+        pytest.skip(f"this CPU has no {dtype} arithmetic")
+    exact = Classifier(model).model.engine.run(PIXELS).logits
+    assert 1e-4 < np.abs(engine.run(PIXELS).logits - exact).max() < 0.3
 
 
 @pytest.mark.parametrize("kind", [*CLASSIFIERS, *BACKBONES])
 def test_every_tensor_reaches_the_device(tmp_path, kind):
     save(kind, tmp_path)
-    network = Network(open_checkpoint(tmp_path), Precision.BFLOAT16, "meta", True)
+    network = Network(open_checkpoint(tmp_path), Precision.BFLOAT16, "meta")
     pixels = torch.zeros(2, 32, 32, 3, dtype=torch.uint8, device="meta")
     for kept_patches in ((), (12, 8, 4)):
         logits, embeddings = network(pixels, kept_patches)
@@ -141,7 +150,7 @@ def test_every_tensor_reaches_the_device(tmp_path, kind):
     "full", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory")]
 )
 def test_batches_shrink_when_memory_runs_out(model, full):
-    engine = EagerEngine(open_checkpoint(model), EngineOptions(batch_size=8), False, "cpu")
+    engine = EagerEngine(open_checkpoint(model), EngineOptions(batch_size=8), "cpu")
     expected, compute, limit = (
         engine.run(PIXELS).logits,
         engine.compute,
@@ -173,7 +182,7 @@ def test_cuda_engine_compiles_whole_graphs_for_long_jobs_only(tmp_path, monkeypa
         torch, "compile", lambda f, **k: compile(f, backend=backend, fullgraph=True, **k)
     )
     monkeypatch.setattr(cuda.CudaEngine, "upload", EagerEngine.upload)
-    engine = cuda.CudaEngine(open_checkpoint(tmp_path), EngineOptions(batch_size=2), True, "cpu")
+    engine = cuda.CudaEngine(open_checkpoint(tmp_path), EngineOptions(batch_size=2), "cpu")
     pixels = PIXELS.reshape(2, 32, 32, 3)
     expected = engine.run(pixels).logits
     monkeypatch.setattr(cuda, "COMPILE_AFTER_S", 0)

@@ -7,7 +7,7 @@ from sklearn import metrics
 from support import FiveTensorModel, close, smooth_picture
 
 from vitcli.checkpoints.imagenet import imagenet_classes
-from vitcli.checkpoints.matching import ClassMatcher
+from vitcli.classes.matching import ClassMatcher
 from vitcli.errors import UsageError
 
 

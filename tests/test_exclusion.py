@@ -7,8 +7,8 @@ import pytest
 from support import write_classes, write_pictures
 
 from vitcli import Classifier
-from vitcli.datasets import read_dataset
 from vitcli.errors import UsageError
+from vitcli.images.labelled import read_dataset
 
 JUNK = ["@eaDir", "#recycle", "$Recycle.Bin", "System Volume Information", "lost+found"]
 

@@ -45,10 +45,25 @@ def test_each_way_of_pooling(tmp_path, kind):
     words = ["a dog", "a cat"] if kind in ("siglip", "clip") else None
     classifier = Classifier(tmp_path, classes=words, compile=False)
     first, second = (Explainer(classifier, target).explain(noise_picture()) for target in (0, 1))
-    assert (
-        first.heat.shape == (4, 4) and first.heat.min() >= 0 and (first.heat != second.heat).any()
-    )
+    assert first.heat.shape == (4, 4) and (first.heat != second.heat).any()
     close(second.target.logit, next(classifier.classify(noise_picture())).logits[1])
+
+
+def test_heat_falls_on_the_mark_that_decides_the_class(cli, tmp_path):
+    def marked(seed, channel, row, column):
+        pixels = np.asarray(noise_picture(seed, 16, 16)) // 3
+        pixels[4 * row : 4 * row + 4, 4 * column : 4 * column + 4, channel] = 255
+        return Image.fromarray(pixels)
+
+    places = [(channel, *divmod(place, 4)) for channel in range(3) for place in range(16)]
+    for seed, (channel, row, column) in enumerate(places * 2):
+        (tmp_path / "data" / str(channel)).mkdir(parents=True, exist_ok=True)
+        marked(seed, channel, row, column).save(tmp_path / "data" / str(channel) / f"{seed}.png")
+    shape = "--size", 16, "--width", 16, "--depth", 1, "--augment", "none", "--epochs", 60
+    cli("train", tmp_path / "data", "--from-scratch", *shape, "-o", tmp_path / "m").ok()
+    explainer = Explainer(Classifier(tmp_path / "m"))
+    hottest = [explainer.explain(marked(999, *place)).heat.argmax() for place in places]
+    assert np.mean(np.array(hottest) == np.arange(48) % 16) > 0.5  # chance gives a sixteenth
 
 
 @needs_data
@@ -64,7 +79,7 @@ def test_hiding_hot_patches_lowers_the_logit_more_than_hiding_random_ones():
             np.where(np.kron(m, np.ones((16, 16)))[..., None], 128, explanation.pixels)
             for m in masks
         ]
-        logits = classifier.engine().run(np.uint8(hidden)).logits[:, explanation.target.index]
+        logits = classifier.model.engine.run(np.uint8(hidden)).logits[:, explanation.target.index]
         drops.append(explanation.target.logit - logits)
     by_heat, by_chance = np.mean(drops, 0)
     assert by_heat > max(by_chance, 0) + 1

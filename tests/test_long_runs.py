@@ -171,9 +171,9 @@ def test_resume_refuses_to_mix(cli, model, photos, tmp_path):
     other = FiveTensorModel(tmp_path / "other.safetensors", seed=1)
     cli("classify", folder, "-w", model, "-o", output).ok()
     before, resume = output.read_bytes(), (folder, "-o", output, "--resume", "-w")
-    cli("classify", *resume, other).refused("another model")
+    cli("classify", *resume, other).refused("differs in its model")
     for flags in (["--mean", 0.5], ["--num-heads", 4], ["--dtype", "bfloat16"]):
-        cli("classify", *resume, model, *flags).refused("another")
+        cli("classify", *resume, model, *flags).refused("differs")
     cli("embed", *resume, model).refused("other fields")
     cli("classify", *resume, model, "--top-k", 1).refused("other fields")
     assert output.read_bytes() == before

@@ -14,8 +14,8 @@ from vitcli import Classifier
 from vitcli.checkpoints import open_checkpoint
 from vitcli.checkpoints.native import save_native
 from vitcli.engines import Outputs
-from vitcli.engines.network import Network
-from vitcli.engines.tracing import trace
+from vitcli.engines.network import Network, packed
+from vitcli.engines.tracing import for_avx2, trace
 from vitcli.model.layers import linear
 from vitcli.model.weights import Linear
 from vitcli.optimize import planning, search
@@ -44,10 +44,12 @@ def logits_of(weights, inputs, **options):
 def int8_file(source, path, stages):
     model = Classifier(source)
     pixels = np.stack(
-        [np.asarray(smooth_picture(n, *model.spec.preprocessing.size)) for n in range(24)]
+        [np.asarray(smooth_picture(n, *model.model.spec.preprocessing.size)) for n in range(24)]
     )
-    tensors = calibrate(model.checkpoint.read_tensors(), model.spec, pixels, SILENT).tensors([])
-    save_native(path, replace(model.spec, stages=stages), tensors, None)
+    tensors = calibrate(
+        packed(model.model.checkpoint.read_tensors()), model.model.spec, pixels, SILENT
+    ).tensors([])
+    save_native(path, replace(model.model.spec, stages=stages), tensors, None)
     return path
 
 
@@ -92,7 +94,7 @@ def test_missed_target_and_too_few_pictures_write_nothing(cli, pictures, model, 
 @pytest.mark.parametrize("kind", [*CLASSIFIERS, *BACKBONES])
 def test_merging_identical_patches_changes_nothing(tmp_path, kind):
     save(kind, tmp_path)
-    network = Network(open_checkpoint(tmp_path), Precision.FLOAT64, "cpu", True)
+    network = Network(open_checkpoint(tmp_path), Precision.FLOAT64, "cpu")
     network.weights.positions.zero_()
     pixels = torch.full((1, 32, 32, 3), 40, dtype=torch.uint8)
     pixels[:, :8] = 200  # two kinds of patch, four and twelve of each
@@ -163,8 +165,8 @@ def test_planned_loss_predicts_new_pictures():
 
 def test_only_int8_and_widening_layers_become_convolutions(tmp_path):
     def convolution_shapes(weights):
-        network = Network(open_checkpoint(weights), Precision.FLOAT32, "cpu", True)
-        graph = trace(network, np.zeros((1, 32, 32, 3), np.uint8), (), convolve=True)
+        network = Network(open_checkpoint(weights), Precision.FLOAT32, "cpu", for_avx2)
+        graph = trace(network, np.zeros((1, 32, 32, 3), np.uint8), ())
         nodes = [node for node in graph.get_ops() if node.get_type_name() == "Convolution"]
         return {tuple(node.input(1).get_shape())[:2] for node in nodes}
 

@@ -11,7 +11,7 @@ import pytest
 from support import SAMPLES, start_process, wait_until, write_classes, write_pictures
 
 from vitcli.output import parquet
-from vitcli.output.writers import Writer
+from vitcli.output.writer import Writer
 from vitcli.storage.atomic import writing
 
 DIGITS = SAMPLES / "digits", "-w", SAMPLES / "digits.safetensors"

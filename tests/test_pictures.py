@@ -103,7 +103,9 @@ def test_profile_with_swapped_primaries_is_applied(tmp_path):
 def test_very_long_pictures(model, shape, resize):
     strip = np.zeros((*shape, 3), "u1")
     strip.reshape(-1, 3)[29_990:30_010] = 255
-    pixels = Classifier(model, resize=resize).loader.load(Source("", image=Image.fromarray(strip)))
+    pixels = Classifier(model, resize=resize).model.loader.load(
+        Source("", image=Image.fromarray(strip))
+    )
     assert pixels.shape == (16, 16, 3)
     assert (pixels == 255).all() == (resize == "crop")
 
@@ -230,7 +232,7 @@ def test_fast_decode_is_close_and_only_on_in_lossy_modes(model, tmp_path):
     source = Source(str(saved(smooth_picture(0, 600, 800), tmp_path / "a.jpg", exif=exif)))
 
     def pixels(**options):
-        return Classifier(model, resize="crop", **options).loader.load(source).astype(int)
+        return Classifier(model, resize="crop", **options).model.loader.load(source).astype(int)
 
     assert 0 < np.abs(pixels(fast_decode=True) - pixels()).mean() < 1.5
     assert (pixels(dtype="bfloat16") == pixels(fast_decode=True)).all()

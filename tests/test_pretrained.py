@@ -1,5 +1,6 @@
 """Published checkpoints against transformers, from the image file on."""
 
+import json
 import os
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 import transformers as hf
 from PIL import Image
 from sklearn.datasets import load_sample_images
-from support import close, run_process
+from support import ROOT, close, run_process, smooth_picture
 
 from vitcli import Classifier
+
+TIMM_LOGITS = json.loads((ROOT / "tests" / "timm_parity" / "logits.json").read_text())
 
 pytestmark = pytest.mark.downloads
 
@@ -66,3 +69,9 @@ def test_timm_checkpoint_has_imagenet_names():
     labels = Classifier("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k").labels
     names = hf.AutoConfig.from_pretrained("google/vit-base-patch16-224").id2label
     assert list(labels) == [names[index] for index in range(1000)]
+
+
+@pytest.mark.parametrize(("name", "recorded"), TIMM_LOGITS.items(), ids=TIMM_LOGITS)
+def test_logits_that_timm_gave(name, recorded):
+    (result,) = Classifier(name).classify(smooth_picture(2, 333, 500))
+    close(result.logits[:: 1000 // len(recorded)], recorded, 1e-3)

@@ -38,7 +38,7 @@ def thread_with_huge_stack():
     ],
 )
 def test_failed_allocations(cli, model, photos, monkeypatch, allocate):
-    monkeypatch.setattr("vitcli.classifier.open_engine", lambda *_: allocate())
+    monkeypatch.setattr("vitcli.engines.loaded.open_engine", lambda *_: allocate())
     cli("classify", photos[0], "-w", model).refused("memory", "--threads")
 
 

@@ -6,9 +6,9 @@ import os
 import pytest
 from support import noise_picture, run_process
 
-from vitcli.checkpoints.labels import read_labels
-from vitcli.datasets import read_dataset
+from vitcli.classes.labels import read_labels
 from vitcli.errors import UsageError
+from vitcli.images.labelled import read_dataset
 
 NAMES = ("café", "tench, Tinca tinca", "3")
 

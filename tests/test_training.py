@@ -21,6 +21,7 @@ from tiny_checkpoints import save
 
 from vitcli import Classifier
 from vitcli.checkpoints import open_checkpoint
+from vitcli.engines import LoadedModel
 from vitcli.images.sources import Source
 from vitcli.training import loop
 from vitcli.training.augmentation import augment
@@ -66,7 +67,7 @@ def test_new_head(cli, backbone, data, output, monkeypatch):
     assert cli("inspect", output, "--format", "json").json["training"] == report
 
     (data / "red" / "0.png").rename(data / "red" / "renamed.png")
-    monkeypatch.setattr(Classifier, "engine", None)  # features must now come from the cache
+    monkeypatch.setattr(LoadedModel, "engine", None)  # features must now come from the cache
     assert cli(*command, "--overwrite").json == report
 
 
@@ -130,7 +131,7 @@ def test_killed_run_ends_like_an_unbroken_one(cli, data, output, tmp_path):
         process.kill()
     assert not output.exists()
     cli(*command, output).refused("--resume")
-    cli(*command, output, "--resume", "--seed", 1).refused("other options")
+    cli(*command, output, "--resume", "--seed", 1).refused("differs in its options")
     assert "Resuming after epoch" in cli(*command, output, "--resume").ok().err
     cli(*command, unbroken := tmp_path / "unbroken.safetensors").ok()
     torch.testing.assert_close(load_file(output), load_file(unbroken), rtol=0, atol=0)
@@ -249,17 +250,40 @@ def test_optimiser_steps_like_torchs_adamw(monkeypatch):
     monkeypatch.setattr(loop, "WARM_UP_SHARE", 1e-9)
     ours, theirs = (torch.linspace(-1, 2, 6).requires_grad_() for _ in range(2))
     task = type("Task", (), {"parameters": {"weight": ours}, "rate_factor": lambda *_: 1.0})()
-    adam = loop.Adam(task, Schedule(1, 1, 0.1, weight_decay=0.2, patience=1, clip=2.0), {})
+    schedule = Schedule(1, 1, 0.1, weight_decay=0.2, patience=1, clip=2.0)
+    moments = {f"{kind}.weight": torch.zeros(6) for kind in loop.MOMENTS}
     reference = torch.optim.AdamW([theirs], 0.1, weight_decay=0.2)
     rates = torch.optim.lr_scheduler.CosineAnnealingLR(reference, 10)
     for step in range(1, 11):
-        adam.step(ours.pow(4).sum(), step, 10)
+        loop.take_step(task, schedule, moments, ours.pow(4).sum(), step, 10)
         reference.zero_grad()
         theirs.pow(4).sum().backward()
         torch.nn.utils.clip_grad_norm_([theirs], 2.0)
         reference.step()
         rates.step()
     close(ours.detach(), theirs.detach(), 1e-5)
+
+
+def test_balance_gives_a_rare_class_its_say(cli, output, tmp_path):
+    """Of the red pictures a third is `rare`: a minority, unless each class weighs the same."""
+    data = write_classes(tmp_path / "data", ("rare", "common"), count=40)
+    for path in list(write_classes(tmp_path / "alike", ["common"], count=80, seed=2).glob("*/*")):
+        path.rename(data / "common" / f"alike {path.name}")
+    red = write_classes(tmp_path / "red", ["rare"], count=20, seed=3)
+
+    def score_of_rare(flag):
+        cli("train", data, *SCRATCH, "--epochs", 20, "-o", output, flag, "--overwrite").ok()
+        return np.mean([r.classes.scores(r.logits)[1] for r in Classifier(output).classify(red)])
+
+    assert score_of_rare("--balance") > 0.5 > score_of_rare("--no-balance") + 0.05
+
+
+def test_l1_draws_weights_to_zero(cli, data, output):
+    def share_near_zero(l1):
+        cli("train", data, *SCRATCH, "-o", output, "--epochs", 100, "--l1", l1, "--overwrite").ok()
+        return (load_file(output)["blocks_weights"].abs() < 0.01).float().mean()
+
+    assert share_near_zero(0.01) > 3 * share_near_zero(0)
 
 
 def test_sample_model_reads_its_held_out_digits(cli):

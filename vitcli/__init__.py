@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from vitcli.errors import VitcliError
 
 if TYPE_CHECKING:
+    from vitcli.classes.scores import Prediction
     from vitcli.classifier import Classifier
     from vitcli.model.five_tensor import vit_classify
-    from vitcli.results import Prediction, Result
+    from vitcli.results import Result
 
 __version__ = "0.2.0"
 __all__ = ["Classifier", "Prediction", "Result", "VitcliError", "vit_classify"]
@@ -16,7 +17,7 @@ __all__ = ["Classifier", "Prediction", "Result", "VitcliError", "vit_classify"]
 # Imported on first use, because torch alone takes over a second.
 _HOMES = {
     "Classifier": "vitcli.classifier",
-    "Prediction": "vitcli.results",
+    "Prediction": "vitcli.classes.scores",
     "Result": "vitcli.results",
     "vit_classify": "vitcli.model.five_tensor",
 }

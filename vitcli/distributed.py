@@ -6,18 +6,17 @@ import os
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 from unittest import mock
 
 from vitcli.checkpoints import open_checkpoint
-from vitcli.classifier import Classifier
-from vitcli.engines import Engine, EngineOptions, Outputs, open_engine
+from vitcli.engines import EngineOptions, LoadedModel, Outputs
+from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError, VitcliError
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import PAUSE, Source, is_url
-from vitcli.pipeline import Row, run_pipeline
 from vitcli.spec import Overrides
 from vitcli.storage.identity import Identity
 
@@ -51,7 +50,6 @@ class Job:
     fingerprint: str
     options: EngineOptions
     loader: Loader
-    embeddings: bool
     working_folder: str
 
 
@@ -60,21 +58,19 @@ class Worker:
         self.job = job
 
     @cached_property
-    def engine(self) -> Engine:
+    def model(self) -> LoadedModel:
         job = self.job
-        checkpoint = open_checkpoint(job.weights, **asdict(job.overrides))
+        checkpoint = open_checkpoint(job.weights, job.overrides)
         if checkpoint.fingerprint != job.fingerprint:
             raise UsageError(f"{job.weights}: differs between machines. Copy it to each.")
-        return open_engine(checkpoint, job.options, job.embeddings)
+        return LoadedModel(checkpoint, job.loader, job.options)
 
     def answers(self, sources: list[Source]) -> bytes:
+        folder = self.job.working_folder
         reachable = (
-            source
-            if is_url(source.path)
-            else replace(source, path=os.path.join(self.job.working_folder, source.path))
-            for source in sources
+            s if is_url(s.path) else replace(s, path=os.path.join(folder, s.path)) for s in sources
         )
-        rows = run_pipeline(reachable, self.job.loader, self.engine)
+        rows = self.model.rows(reachable)
         # Arrays that Ray itself carries are read-only, and pin its store while they are kept.
         return pickle.dumps([(source.identity, answer) for source, answer in rows])
 
@@ -158,29 +154,16 @@ class RayRunner:
 
     address: str = "local"
 
-    def __call__(
-        self, classifier: Classifier, sources: Iterable[Source], embeddings: bool
-    ) -> Iterator[Row]:
+    def __call__(self, model: LoadedModel, sources: Iterable[Source]) -> Iterator[Row]:
         work = [source for source in sources if source is not PAUSE]
         if not work:
             return
         with connected(self.address) as ray:
-            options, count, resources = plan_workers(ray.nodes(), classifier.options)
-            checkpoint = classifier.checkpoint
-            name = (
-                os.path.abspath(checkpoint.name)
-                if os.path.exists(checkpoint.name)
-                else checkpoint.name
-            )
-            job = Job(
-                name,
-                checkpoint.overrides,
-                checkpoint.fingerprint,
-                options,
-                classifier.loader,
-                embeddings,
-                os.getcwd(),
-            )
+            options, count, resources = plan_workers(ray.nodes(), model.options)
+            checkpoint, name = model.checkpoint, model.checkpoint.name
+            name = os.path.abspath(name) if os.path.exists(name) else name
+            identity = name, checkpoint.overrides, checkpoint.fingerprint
+            job = Job(*identity, options, model.loader, os.getcwd())
             with closing(Pool(ray, job, min(count, len(work)), resources)) as pool:
                 yield from pool.rows(work)
 

@@ -14,6 +14,9 @@ DEFAULT_MAX_PIXELS = 250_000_000
 DEFAULT_AGREEMENT = 0.97
 DEFAULT_SAMPLE = 1000
 DEFAULT_PROMPT = "This is a photo of {}."
+# Users' unfinished work holds digests of records. A field that is added to one is named here, and
+# counts in a digest only where it is set.
+LATER_FIELDS = frozenset({"white_level"})
 
 
 class Activation(StrEnum):
@@ -61,14 +64,6 @@ class Precision(StrEnum):
     FLOAT64 = "float64"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
-
-
-class Format(StrEnum):
-    JSONL = "jsonl"
-    JSON = "json"
-    CSV = "csv"
-    PARQUET = "parquet"
-    TABLE = "table"
 
 
 class SortBy(StrEnum):

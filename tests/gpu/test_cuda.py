@@ -10,6 +10,7 @@ from support import FiveTensorModel, close, smooth_picture, write_classes, write
 from vitcli import Classifier
 from vitcli.checkpoints.native import save_native
 from vitcli.engines import cuda
+from vitcli.engines.network import packed
 from vitcli.explain import Explainer
 from vitcli.optimize.calibration import calibrate
 from vitcli.progress import SILENT
@@ -46,15 +47,19 @@ def test_compiled(model, paths, monkeypatch, caplog, dtype, tolerance):
 def test_optimised_file(model, paths, tmp_path):
     exact, fast = Classifier(model), tmp_path / "fast.safetensors"
     pixels = np.stack([np.asarray(smooth_picture(seed, 16, 16)) for seed in range(24)])
-    tensors = calibrate(exact.checkpoint.read_tensors(), exact.spec, pixels, SILENT).tensors([])
-    save_native(fast, replace(exact.spec, stages=(Stage((8, 8), 0.5), Stage())), tensors, None)
+    tensors = calibrate(
+        packed(exact.model.checkpoint.read_tensors()), exact.model.spec, pixels, SILENT
+    ).tensors([])
+    save_native(
+        fast, replace(exact.model.spec, stages=(Stage((8, 8), 0.5), Stage())), tensors, None
+    )
     on_gpu, on_cpu = (logits_of(fast, paths, device=d, compile=False) for d in ("cuda", "cpu"))
     assert np.median(np.abs(on_gpu - on_cpu)) < 0.005
 
 
 def test_batch_shrinks_when_memory_runs_out(tmp_path):
     model = FiveTensorModel(tmp_path / "m.safetensors", patch=1, patches=4096)
-    engine = Classifier(model, device="cuda", batch_size=64).engine()
+    engine = Classifier(model, device="cuda", batch_size=64).model.engine
     torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.mem_get_info()[1])
     try:
         logits = engine.run(np.zeros((64, 64, 64, 3), "u1")).logits

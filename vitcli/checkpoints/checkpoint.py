@@ -1,22 +1,17 @@
 """An opened checkpoint: its spec now, its tensors when they are needed."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from vitcli.checkpoints.settings import for_digest
 from vitcli.spec import ModelSpec, Overrides
 from vitcli.storage.cache import key_of
 from vitcli.storage.pinning import PinnedFile
-
-if TYPE_CHECKING:
-    from vitcli.model.weights import Tensors
+from vitcli.vectors import Tensors
 
 COMPANIONS = (
     "config.json",
@@ -41,9 +36,7 @@ class Checkpoint:
     files: tuple[PinnedFile, ...]
     """Every file that the answers depend on."""
     read_tensors: Callable[[], Tensors]
-    """The image model under the names of `model.weights`."""
-    read_five_tensors: Callable[[], Tensors] | None = None
-    """The arguments of `vit_classify`, for a five-tensor file."""
+    """The image model: the five tensors of `vit_classify`, or under `model.weights`' names."""
     text: TextSource | None = None
     parameters: int = 0
     origins: dict[str, str] = field(default_factory=dict)
@@ -54,11 +47,8 @@ class Checkpoint:
     @property
     def public_name(self) -> str:
         """For a file that may be shared: a hub name, or a local name without its folders."""
-        return (
-            os.fsencode(Path(self.name).name).decode(errors="replace")
-            if Path(self.name).exists()
-            else self.name
-        )
+        path = Path(self.name)
+        return os.fsencode(path.name).decode(errors="replace") if path.exists() else self.name
 
     @property
     def files_and_configs(self) -> list[Path]:
@@ -70,6 +60,33 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for checkpoints with the same bytes and settings, wherever they lie."""
-        spec = for_digest(self.spec)
+        spec = self.spec
         settings = spec.architecture, spec.preprocessing, spec.stages
         return key_of([file.digest for file in self.files], settings)
+
+    def describe(self) -> dict[str, Any]:
+        """What `inspect` shows."""
+        spec = self.spec
+        architecture = asdict(spec.architecture)
+        architecture = architecture.pop("encoder") | architecture
+        del architecture["causal"]
+        return {
+            "model": {
+                "weights": self.name,
+                "family": spec.family,
+                "parameters": self.parameters,
+                "megabytes": round(sum(file.path.stat().st_size for file in self.files) / 1e6, 2),
+                "computes_in": "int8 and float32" if spec.stages else spec.precision,
+            },
+            "architecture": architecture | {"patches": spec.num_patches},
+            "preprocessing": asdict(spec.preprocessing),
+            "outputs": {
+                "embedding_width": spec.embedding_width,
+                "num_classes": spec.num_classes,
+                "scoring": spec.scoring if spec.num_classes else spec.text and spec.text.scoring,
+                "classes_in_words": spec.text is not None,
+                "labels": spec.labels,
+            },
+            **spec.history,
+            "origins": self.origins,
+        }

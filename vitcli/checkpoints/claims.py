@@ -1,18 +1,13 @@
 """Strict loading: each tensor that a model needs is there, and each one there is used."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 from vitcli.checkpoints.tensor_files import FLOAT_DTYPES, TensorFiles
 from vitcli.errors import WeightsError
 from vitcli.spec import Activation, Encoder
-
-if TYPE_CHECKING:
-    from vitcli.model.weights import Tensors
+from vitcli.vectors import Tensors
 
 Names = Mapping[str, tuple[str, ...]]
 """For each part of a block, the names that it may have in a family's files."""

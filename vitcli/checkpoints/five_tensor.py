@@ -1,12 +1,10 @@
 """Reader of five-tensor files: the arguments of `vit_classify` in one safetensors file."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -33,9 +31,7 @@ from vitcli.spec import (
     Resize,
     Size,
 )
-
-if TYPE_CHECKING:
-    from vitcli.model.weights import Tensors
+from vitcli.vectors import Tensors
 
 T = TypeVar("T")
 FAMILY = "five-tensor"
@@ -150,21 +146,15 @@ def read_five_tensor(name: str, files: TensorFiles, overrides: Overrides) -> Che
         history=settings.stored("vitcli_history", _parse_history) or {},
     )
 
-    def read_five_tensors() -> Tensors:
+    def read_tensors() -> Tensors:
         tensors = files.read(FIVE_TENSORS)
         return {key: tensors[key] if is_double else tensors[key].float() for key in FIVE_TENSORS}
-
-    def read_tensors() -> Tensors:
-        from vitcli.model.five_tensor import pack
-
-        return pack(**read_five_tensors())
 
     return Checkpoint(
         name,
         spec,
         tuple(files.pinned),
         read_tensors,
-        read_five_tensors,
         parameters=sum(map(math.prod, shapes.values())),
         origins=settings.origins | {"labels": "metadata"},
     )

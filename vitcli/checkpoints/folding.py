@@ -8,8 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from vitcli.model.weights import Tensors
 from vitcli.spec import ModelSpec, Size
+from vitcli.vectors import Tensors
 
 
 def fold_image_tower(

@@ -1,11 +1,9 @@
 """Readers of transformers checkpoints: ViT, DeiT, DINOv2, CLIP and SigLIP."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vitcli.checkpoints.checkpoint import Checkpoint, TextSource
 from vitcli.checkpoints.claims import Claims, Names
@@ -15,9 +13,7 @@ from vitcli.checkpoints.tensor_files import TensorFiles
 from vitcli.checkpoints.tokenizer import read_tokenizer
 from vitcli.errors import WeightsError
 from vitcli.spec import Activation, Architecture, Encoder, Overrides, Pooling, Scoring, TextTower
-
-if TYPE_CHECKING:
-    from vitcli.model.weights import Tensors
+from vitcli.vectors import Tensors
 
 Config = dict[str, Any]
 

@@ -1,12 +1,9 @@
 """vitcli's own model file: one safetensors file whose metadata describes it."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -15,9 +12,7 @@ from vitcli.checkpoints.settings import flag_for, refuse_other_architecture
 from vitcli.checkpoints.tensor_files import TensorFiles, save_tensors
 from vitcli.errors import UsageError, WeightsError
 from vitcli.spec import ModelSpec, Overrides
-
-if TYPE_CHECKING:
-    from vitcli.model.weights import Tensors
+from vitcli.vectors import Tensors
 
 FORMAT_KEY = "vitcli_format"
 FORMAT_VERSION = "1"

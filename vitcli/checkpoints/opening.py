@@ -8,7 +8,6 @@ from vitcli.checkpoints.five_tensor import read_five_tensor
 from vitcli.checkpoints.huggingface import read_huggingface
 from vitcli.checkpoints.locating import locate
 from vitcli.checkpoints.native import FORMAT_KEY, read_native
-from vitcli.checkpoints.settings import parse_overrides
 from vitcli.checkpoints.tensor_files import TensorFiles, read_json
 from vitcli.checkpoints.timm import read_timm
 from vitcli.errors import VitcliError, WeightsError
@@ -19,9 +18,9 @@ FIVE_TENSOR_SIGNS = {"w_proj", "blocks_weights", "w_head"}
 Weights = str | os.PathLike[str] | Checkpoint
 
 
-def open_checkpoint(weights: Weights, **settings: object) -> Checkpoint:
-    """Read and check a checkpoint's description. `settings` are the fields of `Overrides`."""
-    overrides = parse_overrides(**settings)
+def open_checkpoint(weights: Weights, overrides: Overrides | None = None) -> Checkpoint:
+    """Read and check a checkpoint's description."""
+    overrides = overrides or Overrides()
     if isinstance(weights, Checkpoint):
         if overrides != Overrides():
             raise TypeError("an opened checkpoint takes no more settings")

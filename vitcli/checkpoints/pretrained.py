@@ -1,17 +1,13 @@
 """What the readers of transformers and timm checkpoints share once tensors are claimed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vitcli.checkpoints.checkpoint import Checkpoint, TextSource
 from vitcli.checkpoints.claims import Claims
 from vitcli.checkpoints.settings import apply_overrides, refuse_other_architecture
 from vitcli.spec import Architecture, ModelSpec, Overrides, Preprocessing, Scoring, Size, TextTower
-
-if TYPE_CHECKING:
-    from vitcli.model.weights import Tensors
+from vitcli.vectors import Tensors
 
 
 @dataclass(frozen=True)

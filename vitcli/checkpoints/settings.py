@@ -6,19 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
 from vitcli.errors import UsageError
-from vitcli.spec import (
-    Architecture,
-    ModelSpec,
-    Overrides,
-    Preprocessing,
-    Resample,
-    Resize,
-    Size,
-    WhiteLevel,
-)
+from vitcli.spec import Architecture, Overrides, Preprocessing, Resample, Resize, Size, WhiteLevel
 
 MAX_SIDE = 8192
 MAX_PATCHES = 16384
@@ -54,12 +43,6 @@ def parse_white_level(text: str) -> WhiteLevel:
         if 1e-30 < (level := float(text)) < math.inf:  # a smaller one overflows the scaling
             return level
     raise ValueError(f"{text!r} is not a number above zero, such as 4095, or `max`")
-
-
-def for_digest(spec: ModelSpec) -> ModelSpec:
-    """Without an unset white level, which the digests in format-1 files do not cover."""
-    level: Any = spec.preprocessing.white_level or msgspec.UNSET
-    return replace(spec, preprocessing=replace(spec.preprocessing, white_level=level))
 
 
 def parse_overrides(**given: object) -> Overrides:

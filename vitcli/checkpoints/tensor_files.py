@@ -1,22 +1,18 @@
 """Tensor files: their headers without torch, their contents with it."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from vitcli.errors import WeightsError
 from vitcli.storage.atomic import write_whole
 from vitcli.storage.pinning import PinnedFile
-
-if TYPE_CHECKING:
-    from vitcli.model.weights import Tensors
+from vitcli.vectors import Tensors
 
 FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth")

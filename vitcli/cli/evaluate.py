@@ -10,13 +10,13 @@ import typer
 from typer import Option
 
 from vitcli.cli import options
-from vitcli.spec import DEFAULT_MAX_PIXELS
 
 
 def evaluate(
-    context: typer.Context,
-    data: options.Data,
-    weights: options.Weights,
+    data: options.DataOptions,
+    checkpoint: options.CheckpointOptions,
+    classes: options.ClassOptions,
+    engine: options.EngineOptions,
     format: Annotated[
         options.Summary | None, Option(help="Default: table on a terminal, json in a pipe.")
     ] = None,
@@ -26,32 +26,12 @@ def evaluate(
     skip_unknown: Annotated[
         bool, Option("--skip-unknown", help="Leave out classes that the model does not have.")
     ] = False,
-    exclude: options.Exclude = None,
-    labels: options.Labels = None,
-    class_: options.Class = None,
-    classes: options.ClassesFile = None,
-    prompt: options.Prompt = None,
-    num_heads: options.NumHeads = None,
-    channels: options.Channels = None,
-    size: options.Size = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    resize: options.ResizeMode = None,
-    resample: options.ResampleFilter = None,
-    white_level: options.WhiteLevel = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = None,
-    batch_size: options.BatchSize = None,
-    threads: options.Threads = None,
-    compile: options.Compile = True,
-    fast_decode: options.FastDecode = None,
-    max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
     overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Measure a model on labelled pictures, and list its mistakes. Classes are matched by name.
+    """Measure a model on labelled pictures, and list its mistakes.
 
-    Exit code 1: some pictures could not be read.
+    Classes are matched by name. Exit code 1: some pictures could not be read.
 
     \b
     Examples:
@@ -61,26 +41,23 @@ def evaluate(
     from vitcli.cli.models import named_files, open_classifier
     from vitcli.cli.terminal import print_summary, reporting
     from vitcli.evaluate import evaluate
-    from vitcli.output.evaluation import as_tables
+    from vitcli.evaluate.tables import as_tables
     from vitcli.storage.outputs import claim
 
     with ExitStack() as claims:
         with reporting(quiet) as progress:
-            classifier = open_classifier(context)
+            classifier = open_classifier(checkpoint, engine, classes)
             if report is not None:
-                inputs = [data, *named_files(context, classifier)]
+                inputs = [data.data, *named_files(classifier, classes)]
                 claims.enter_context(claim(report, overwrite, inputs, (".html", ".htm")))
+            exclude = data.exclude or ()
             evaluation = evaluate(
-                classifier,
-                data,
-                skip_unknown=skip_unknown,
-                exclude=exclude or (),
-                progress=progress,
+                classifier, data.data, skip_unknown=skip_unknown, exclude=exclude, progress=progress
             )
         default = options.Summary.TABLE if sys.stdout.isatty() else options.Summary.JSON
         print_summary(format or default, asdict(evaluation), lambda: as_tables(evaluation))
         if report is not None:
-            from vitcli.output.report import write_report
+            from vitcli.evaluate.report import write_report
 
             write_report(evaluation, report)
     raise typer.Exit(1 if evaluation.failed else 0)

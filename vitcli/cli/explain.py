@@ -9,38 +9,21 @@ import typer
 from typer import Option
 
 from vitcli.cli import options
-from vitcli.spec import DEFAULT_MAX_PIXELS
 
 
 def explain(
-    context: typer.Context,
-    inputs: options.Inputs,
-    weights: options.Weights,
+    inputs: options.InputOptions,
+    checkpoint: options.CheckpointOptions,
+    classes: options.ClassOptions,
+    device: options.DeviceOptions,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Folder for the PNGs.")],
     target: Annotated[
         str | None, Option(metavar="CLASS", help="A name or index to explain. Default: the best.")
     ] = None,
-    labels: options.Labels = None,
-    class_: options.Class = None,
-    classes: options.ClassesFile = None,
-    prompt: options.Prompt = None,
-    exclude: options.Exclude = None,
-    null: options.Null = False,
-    num_heads: options.NumHeads = None,
-    channels: options.Channels = None,
-    size: options.Size = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    resize: options.ResizeMode = None,
-    resample: options.ResampleFilter = None,
-    white_level: options.WhiteLevel = None,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    max_pixels: options.MaxPixels = DEFAULT_MAX_PIXELS,
     overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
-    """Draw each picture beside a heat map of what speaks for a class.
+    """Draw a heat map of what in a picture speaks for a class.
 
     Prints a line for each picture with the file that was written, as JSON in a pipe.
 
@@ -54,19 +37,19 @@ def explain(
     from vitcli.cli.terminal import data_stream, log, reporting
     from vitcli.errors import ImageError
     from vitcli.explain import Explainer
+    from vitcli.explain.heat_map import HeatMapFolder
     from vitcli.images.sources import PAUSE
-    from vitcli.output.heat_map import HeatMapFolder
     from vitcli.storage.atomic import writing
 
     # Earlier maps are not input, unless the user's own pictures lie in that folder.
-    holds_inputs = any(Path(name).resolve().is_relative_to(output.resolve()) for name in inputs)
-    found, failed = Inputs(context.params, [] if holds_inputs else [output]), 0
+    holds_inputs = any(
+        Path(name).resolve().is_relative_to(output.resolve()) for name in inputs.inputs
+    )
+    found, failed = Inputs(inputs, excluded=[] if holds_inputs else [output]), 0
     line_for = _readable if sys.stdout.isatty() else json.dumps
     with reporting(quiet) as progress:
-        explainer, folder = (
-            Explainer(open_classifier(context), target),
-            HeatMapFolder(output, overwrite),
-        )
+        explainer = Explainer(open_classifier(checkpoint, device, classes), target)
+        folder = HeatMapFolder(output, overwrite)
         sources, stream = (s for s in found.sources() if s is not PAUSE), data_stream(progress)
         progress.start("Pictures")
         found.count_in_background(progress, lambda _: True)

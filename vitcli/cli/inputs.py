@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from vitcli.cli.options import InputOptions
 from vitcli.cli.terminal import Bar
 from vitcli.errors import UsageError
 from vitcli.images.discovery import Discovery, describe_passed_over, read_paths
@@ -21,13 +22,15 @@ from vitcli.progress import Progress
 class Inputs:
     """The command's inputs, which can be walked more than once unless one is stdin."""
 
-    def __init__(self, options: dict[str, Any], excluded: Iterable[Path] = ()) -> None:
-        self.names: list[str] = list(options["inputs"])
+    def __init__(
+        self, options: InputOptions, shard: str | None = None, excluded: Iterable[Path] = ()
+    ) -> None:
+        self.names = options.inputs
         if len(self.names) > 1:  # a shell's `*` lists system folders too
             self.names = [Listed(name) if is_system_folder(name) else name for name in self.names]
-        self.null, self.excluded = options.get("null", False), tuple(excluded)
-        self.shard = _parse_shard(options.get("shard"))
-        self.globs = options.get("exclude") or ()
+        self.null, self.excluded = options.null, tuple(excluded)
+        self.shard = _parse_shard(shard)
+        self.globs = options.exclude or ()
         self.discovery = Discovery(self.excluded, self.globs)
         if all(
             name != "-" and not is_url(name) and not os.path.lexists(name) for name in self.names

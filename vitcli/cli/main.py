@@ -11,6 +11,7 @@ import typer
 
 from vitcli import __version__
 from vitcli.cli import classify, embed, evaluate, explain, inspect, optimize, train
+from vitcli.cli.grouping import add_command
 from vitcli.cli.signals import interrupt_on_signals
 from vitcli.cli.standard_streams import replace_closed_streams
 from vitcli.errors import TargetMissedError, TrainingFailedError, VitcliError
@@ -31,13 +32,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(classify.classify)
-app.command()(embed.embed)
-app.command()(inspect.inspect)
-app.command()(train.train)
-app.command("eval")(evaluate.evaluate)
-app.command()(optimize.optimize)
-app.command()(explain.explain)
+add_command(app, "classify", classify.classify)
+add_command(app, "embed", embed.embed)
+add_command(app, "inspect", inspect.inspect)
+add_command(app, "train", train.train)
+add_command(app, "eval", evaluate.evaluate)
+add_command(app, "optimize", optimize.optimize)
+add_command(app, "explain", explain.explain)
 
 
 def _print_version(wanted: bool) -> None:

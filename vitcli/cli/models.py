@@ -1,28 +1,48 @@
 """From a command's options to a loaded model."""
 
 from pathlib import Path
-from typing import Any
 
-import typer
+from vitcli.checkpoints import Checkpoint, open_checkpoint
+from vitcli.checkpoints.settings import parse_overrides
+from vitcli.classes.labels import read_labels
+from vitcli.classifier import Classifier, Runner
+from vitcli.cli import options
 
-from vitcli.checkpoints.labels import read_labels
-from vitcli.classifier import Classifier
-from vitcli.cli.options import CHECKPOINT_OPTIONS, ENGINE_OPTIONS, given
+
+def read_checkpoint(checkpoint: options.CheckpointOptions) -> Checkpoint:
+    return open_checkpoint(checkpoint.weights, parse_overrides(**vars(checkpoint.overrides)))
 
 
-def open_classifier(context: typer.Context, **more: Any) -> Classifier:
-    options = context.params
-    listed = read_labels(Path(options["classes"])) if options.get("classes") else ()
+def open_classifier(
+    checkpoint: options.CheckpointOptions,
+    device: options.DeviceOptions,
+    labels: options.LabelOptions,
+    runner: Runner | None = None,
+    low_latency: bool = False,
+    identify: bool = False,
+) -> Classifier:
+    """Options that a command does not have keep their defaults."""
+    engine, classes = options.EngineOptions(**vars(device)), options.ClassOptions(**vars(labels))
+    listed = read_labels(classes.classes) if classes.classes else ()
     return Classifier(
-        options["weights"],
-        labels=options.get("labels"),
-        classes=[*(options.get("class_") or ()), *listed],
-        prompts=options.get("prompt"),
-        **given(context, CHECKPOINT_OPTIONS + ENGINE_OPTIONS) | more,
+        read_checkpoint(checkpoint),
+        labels=classes.labels,
+        classes=[*(classes.class_ or ()), *listed],
+        prompts=classes.prompt,
+        device=engine.device,
+        dtype=engine.dtype,
+        batch_size=engine.batch_size,
+        threads=engine.threads,
+        compile=engine.compile,
+        low_latency=low_latency,
+        fast_decode=engine.fast_decode,
+        max_pixels=engine.max_pixels,
+        runner=runner,
+        identify=identify,
     )
 
 
-def named_files(context: typer.Context, classifier: Classifier) -> list[Path]:
+def named_files(classifier: Classifier, classes: options.ClassOptions) -> list[Path]:
     """The files that the model was made from, which no output may replace."""
-    lists = (context.params.get(name) for name in ("labels", "classes"))
-    return [*classifier.checkpoint.files_and_configs, *map(Path, filter(None, lists))]
+    lists = filter(None, (classes.labels, classes.classes))
+    return [*classifier.model.checkpoint.files_and_configs, *lists]

@@ -1,65 +1,27 @@
-"""What `classify` and `embed` share: inputs in, records out, a summary and an exit code."""
+"""Inputs in, records out, a summary and an exit code."""
 
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 
-import typer
-
-from vitcli.classifier import Classifier
 from vitcli.cli.inputs import Inputs
-from vitcli.cli.models import named_files, open_classifier
 from vitcli.cli.signals import uninterrupted
-from vitcli.cli.terminal import data_stream, log
-from vitcli.errors import UsageError
+from vitcli.cli.terminal import log
 from vitcli.images.sources import Source
-from vitcli.output.destination import NOT_RESUMABLE, Destination, choose_format, open_file
-from vitcli.output.records import Layout
+from vitcli.output.destination import Destination
 from vitcli.progress import Progress
 from vitcli.results import Result
-from vitcli.spec import Format
-from vitcli.storage import cache
+
+Run = Callable[[Iterable[Source]], Iterator[Result]]
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
 FAILURES_SHOWN = 10
-STDIN = 0
 
 
-def open_for_streaming(context: typer.Context, inputs: Inputs) -> Classifier:
-    runner = None
-    if address := context.params["ray"]:
-        from vitcli.distributed import RayRunner
-
-        runner = RayRunner(address)
-    return open_classifier(context, runner=runner, low_latency=inputs.is_one_picture)
-
-
-def stream_records(
-    context: typer.Context,
-    inputs: Inputs,
-    classifier: Classifier,
-    layout: Layout,
-    run: Callable[[Iterator[Source]], Iterator[Result]],
-    settings: dict[str, object],
-    progress: Progress,
-    sorted_into: Path | None = None,
-) -> int:
-    """Write a record for each input, and return the exit code."""
-    with _destination(context, inputs, classifier, layout, settings, progress, sorted_into) as to:
-        classifier.loader = replace(classifier.loader, identifies=to.can_resume)
-        return _stream(inputs, run, to, progress)
-
-
-def _stream(
-    inputs: Inputs,
-    run: Callable[[Iterator[Source]], Iterator[Result]],
-    destination: Destination,
-    progress: Progress,
-) -> int:
+def stream(inputs: Inputs, run: Run, destination: Destination, progress: Progress) -> int:
     is_file, finished = isinstance(destination.target, Path), destination.finished
     errors_are_seen = sys.stdout.isatty() and not is_file
     # A write to a pipe may wait for ever, so it stays open to signals.
@@ -102,39 +64,3 @@ def _stream(
         summary += f" {destination.finished.skipped} were already in {destination.name}."
     log.log(logging.WARNING if failed else logging.INFO, "%s %s", summary, inputs.passed_over())
     return 1 if failed else 0
-
-
-def _destination(
-    context: typer.Context,
-    inputs: Inputs,
-    classifier: Classifier,
-    layout: Layout,
-    settings: dict[str, object],
-    progress: Progress,
-    sorted_into: Path | None,
-) -> AbstractContextManager[Destination]:
-    options = context.params
-    output = None if str(options["output"] or "-") == "-" else Path(options["output"])
-    asked = options["format"] and Format(options["format"])
-    format = choose_format(asked, output, sys.stdout.isatty())
-    if output is None:
-        if options["resume"]:
-            raise UsageError(NOT_RESUMABLE)
-        return nullcontext(Destination(data_stream(progress), format, layout))
-    shows_labels = layout.top_k or "destination" in layout.extras
-    identity = {
-        "model or preprocessing": classifier.fingerprint,
-        "format or set of fields": cache.key_of(format, layout),
-        "list of labels": cache.key_of(classifier.labels if shows_labels else ()),
-        **{name: cache.key_of(value) for name, value in settings.items()},
-    }
-    return open_file(
-        output,
-        format,
-        layout,
-        identity,
-        [*inputs.names, *named_files(context, classifier), STDIN],
-        overwrite=options["overwrite"],
-        resume=options["resume"],
-        sorted_into=sorted_into,
-    )

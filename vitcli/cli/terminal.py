@@ -96,7 +96,8 @@ def reporting(quiet: bool, bar: bool = True) -> Iterator[Progress]:
 
 def data_stream(progress: Progress) -> BinaryIO:
     """Binary stdout, with a buffer that holds any record whole."""
-    sys.stdout.write("")  # a closed one is refused before any work is done
+    with writing("stdout"):
+        sys.stdout.write("")  # a closed one is refused before any work is done
     if isinstance(progress, Bar) and sys.stdout.isatty():
         return cast(BinaryIO, _AboveBar(progress))
     try:
@@ -112,4 +113,6 @@ def print_summary(format: Summary, content: object, table: Callable[[], Renderab
         else:
             from rich.console import Console
 
-            Console(highlight=False, width=None if sys.stdout.isatty() else 120).print(table())
+            Console(highlight=False, width=None if sys.stdout.isatty() else 120).print(
+                table(), crop=False
+            )

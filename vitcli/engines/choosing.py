@@ -9,7 +9,7 @@ from vitcli.errors import UsageError
 from vitcli.spec import Precision
 
 
-def open_engine(checkpoint: Checkpoint, options: EngineOptions, embeddings: bool) -> Engine:
+def open_engine(checkpoint: Checkpoint, options: EngineOptions) -> Engine:
     spec = checkpoint.spec
     for name in ("batch_size", "threads"):
         if (value := getattr(options, name)) is not None and value < 1:
@@ -24,11 +24,11 @@ def open_engine(checkpoint: Checkpoint, options: EngineOptions, embeddings: bool
     if device.startswith("cuda"):
         from vitcli.engines.cuda import CudaEngine
 
-        return CudaEngine(checkpoint, options, embeddings, device)
+        return CudaEngine(checkpoint, options, device)
     if device == "cpu" and options.compile and not needs_float64 and find_spec("openvino"):
         from vitcli.engines.compiled import CompiledEngine
 
-        return CompiledEngine(checkpoint, options, embeddings)
+        return CompiledEngine(checkpoint, options)
     from vitcli.engines.eager import EagerEngine
 
-    return EagerEngine(checkpoint, options, embeddings, device)
+    return EagerEngine(checkpoint, options, device)

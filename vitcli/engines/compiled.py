@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import mmap
 import os
-import platform
 import sys
 import threading
 from contextlib import suppress
@@ -17,12 +16,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vitcli.checkpoints import Checkpoint
-from vitcli.cores import limit_torch_threads
-from vitcli.engines.engine import Array, Engine, EngineOptions, Outputs, batch_size_for, joined
+from vitcli.engines.cores import limit_torch_threads
+from vitcli.engines.engine import Engine, EngineOptions, Outputs, batch_size_for, joined
 from vitcli.engines.runtime import openvino
 from vitcli.errors import UsageError
 from vitcli.spec import Precision
 from vitcli.storage import cache
+from vitcli.vectors import Array
 
 if TYPE_CHECKING:
     from vitcli.engines.network import Network
@@ -34,16 +34,13 @@ log = logging.getLogger(__name__)
 
 
 class CompiledEngine(Engine):
-    name = "openvino"
-
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, embeddings: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         super().__init__(checkpoint.spec, options)
         # The graph's shape is fixed and a short batch pays for all of it, so it stays small.
         fastest = batch_size_for(self.spec, 4e8, 64)
         self.batch_size = options.batch_size or fastest
         self._rows = min(self.batch_size, fastest)
         self._checkpoint = checkpoint
-        self._embeddings = embeddings or checkpoint.read_five_tensors is None
         self._core = openvino.Core()
         self._capabilities = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         if CAPABILITIES.get(self.precision, "FP32") not in self._capabilities:
@@ -97,15 +94,14 @@ class CompiledEngine(Engine):
 
         if not self._checkpoint.files:  # a model in memory has no lasting identity
             return compile_model()
+        cpu = (
+            self._core.get_property("CPU", "FULL_DEVICE_NAME"),
+            self._capabilities,
+            _instructions(),
+        )
+        form = from_pictures, kept_patches, self._rows, self.precision
         key = cache.key_of(
-            self._checkpoint.fingerprint,
-            (from_pictures, kept_patches, self._rows, self.precision, self._embeddings),
-            (cache.code_version(), openvino.__version__),
-            (
-                self._core.get_property("CPU", "FULL_DEVICE_NAME"),
-                self._capabilities,
-                _instructions(),
-            ),
+            self._checkpoint.fingerprint, form, cache.code_version(), openvino.__version__, cpu
         )
         if entry := cache.fetch(key):
             with suppress(RuntimeError, OSError, ValueError):
@@ -132,7 +128,7 @@ class CompiledEngine(Engine):
         shape = (*size, channels) if from_pictures else (channels, *size)
         example = np.zeros((self._rows, *shape), np.uint8 if from_pictures else np.float32)
         try:
-            graph = trace(self._network, example, kept_patches, _instructions() == "avx2")
+            graph = trace(self._network, example, kept_patches)
             return self._core.compile_model(graph, "CPU", self._config)
         except (RuntimeError, MemoryError, openvino.frontend.OpConversionFailure) as error:
             raise UsageError(
@@ -142,16 +138,19 @@ class CompiledEngine(Engine):
     @cached_property
     def _network(self) -> Network:
         from vitcli.engines.network import Network
+        from vitcli.engines.tracing import for_avx2
 
         limit_torch_threads()
-        return Network(self._checkpoint, Precision.FLOAT32, "cpu", self._embeddings)
+        return Network(self._checkpoint, Precision.FLOAT32, "cpu", for_avx2 if _is_avx2() else None)
 
 
-def _instructions() -> str:
-    """The widest vector instructions that OpenVINO may use here."""
-    from numpy._core._multiarray_umath import __cpu_features__ as features
+def _instructions() -> list[str]:
+    """The vector instructions that this CPU has, and then the user's cap on them."""
+    found = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
+    return [*found, os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper()]
 
-    cap = os.environ.get("ONEDNN_MAX_CPU_ISA", "").lower()
-    if features.get("AVX512_SKX") and not cap.startswith(("avx2", "sse")):
-        return f"avx512 {cap} {features.get('AVX512VNNI')}"
-    return "avx2" if features.get("AVX2") and not cap.startswith("sse") else platform.machine()
+
+def _is_avx2() -> bool:
+    *found, cap = _instructions()
+    has_avx512 = bool({"AVX512_SKX", "X86_V4"} & set(found)) and not cap.startswith("AVX2")
+    return bool({"AVX2", "X86_V3"} & set(found)) and not has_avx512

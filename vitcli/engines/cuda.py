@@ -20,10 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class CudaEngine(EagerEngine):
-    def __init__(
-        self, checkpoint: Checkpoint, options: EngineOptions, embeddings: bool, device: str
-    ) -> None:
-        super().__init__(checkpoint, options, embeddings, device)
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, device: str) -> None:
+        super().__init__(checkpoint, options, device)
         self._may_compile = options.compile
         self._compiled: Callable[..., tuple[Tensor, Tensor]] | None = None
         self._first_full_batch_at: float | None = None

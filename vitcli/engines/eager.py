@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from vitcli.checkpoints import Checkpoint
-from vitcli.cores import limit_torch_threads
-from vitcli.engines.engine import Array, Engine, EngineOptions, Outputs, batch_size_for, joined
+from vitcli.engines.cores import limit_torch_threads
+from vitcli.engines.engine import Engine, EngineOptions, Outputs, batch_size_for, joined
 from vitcli.engines.gpu import GpuFullError, reporting_full_gpu, turn_on
 from vitcli.engines.network import Network
+from vitcli.vectors import Array
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,7 @@ def true_float32() -> Iterator[None]:
 
 
 class EagerEngine(Engine):
-    name = "torch"
-
-    def __init__(
-        self, checkpoint: Checkpoint, options: EngineOptions, embeddings: bool, device: str
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, device: str) -> None:
         super().__init__(checkpoint.spec, options)
         self.device = device
         operations = 1e11 if device == "cpu" else 1.5e12
@@ -44,7 +41,7 @@ class EagerEngine(Engine):
         self._one_at_a_time = threading.Lock()
         limit_torch_threads(options.threads)
         with turn_on(device), reporting_full_gpu(checkpoint.name):
-            self.network = Network(checkpoint, self.precision, device, embeddings)
+            self.network = Network(checkpoint, self.precision, device)
 
     def run_stage(self, pixels: Array, stage: int) -> Outputs:
         parts: list[Outputs] = []

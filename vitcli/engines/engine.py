@@ -3,20 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from vitcli.cores import usable_cores
+from vitcli.engines.cores import usable_cores
 from vitcli.spec import ModelSpec, Precision, Stage
-
-Array = NDArray[Any]
+from vitcli.vectors import Array
 
 
 class Outputs(NamedTuple):
     logits: Array  # (N, classes); no columns without a head
-    embeddings: Array  # (N, width); may have no columns unless they were asked for
+    embeddings: Array  # (N, width)
 
     def rows(self, which: int | slice | Array) -> "Outputs":
         return Outputs(self.logits[which], self.embeddings[which])
@@ -32,18 +30,21 @@ class EngineOptions:
     low_latency: bool = False
     """Put every core on one picture, where there is no second one to work on."""
 
+    @property
+    def cores(self) -> int:
+        return self.threads or usable_cores()
+
 
 class Engine(ABC):
     """Safe to call from several threads."""
 
-    name: str
     batch_size: int
 
     def __init__(self, spec: ModelSpec, options: EngineOptions) -> None:
         self.spec = spec
         self.stages = spec.stages or (Stage(),)
         self.precision = options.precision or spec.precision
-        self.threads = options.threads or usable_cores()
+        self.threads = options.cores
         # One more than the cores decodes while the others wait for the disk or the GIL.
         self.workers = options.threads or self.threads + 1
 

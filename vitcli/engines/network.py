@@ -8,22 +8,22 @@ from torch import Tensor
 from vitcli.checkpoints import Checkpoint
 from vitcli.model import five_tensor
 from vitcli.model.forward import forward, normalise_pixels
-from vitcli.model.weights import assemble
+from vitcli.model.weights import Products, assemble
 from vitcli.spec import Precision
+from vitcli.vectors import Tensors
 
 
 class Network:
     def __init__(
-        self, checkpoint: Checkpoint, precision: Precision, device: str, embeddings: bool
+        self,
+        checkpoint: Checkpoint,
+        precision: Precision,
+        device: str,
+        products: Products | None = None,
     ) -> None:
         self.spec = checkpoint.spec
         self.dtype = torch.float64 if precision == Precision.FLOAT64 else torch.float32
         product_dtype = getattr(torch, precision)
-        # `vit_classify` returns no embedding and keeps nothing in half precision.
-        read_five = (
-            None if embeddings or product_dtype != self.dtype else checkpoint.read_five_tensors
-        )
-        self.is_plain = read_five is not None
 
         def place(name: str, tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():
@@ -31,16 +31,25 @@ class Network:
             # Only the blocks' products are lowered; norms, the residual and the head stay wide.
             return tensor.to(device, product_dtype if name.startswith("blocks.") else self.dtype)
 
-        stored = (read_five or checkpoint.read_tensors)()
-        self.tensors = {name: place(name, tensor) for name, tensor in stored.items()}
-        if not self.is_plain:
-            self.weights = assemble(self.tensors, self.spec.architecture.encoder.depth)
+        stored = {name: place(name, tensor) for name, tensor in checkpoint.read_tensors().items()}
+        self.tensors = {name: place(name, tensor) for name, tensor in packed(stored).items()}
+        self.weights = assemble(self.tensors, self.spec.architecture.encoder.depth, products)
+        self._five: Tensors | None = None
+        if "w_head" in stored and product_dtype == self.dtype:  # `vit_classify` lowers nothing
+            # With the identity beside the head, it returns the embedding after the logits.
+            identity = torch.eye(self.spec.embedding_width).to(stored["w_head"])
+            self._five = stored | {"w_head": torch.cat([stored["w_head"], identity], 1)}
 
     def __call__(self, pixels: Tensor, kept_patches: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
-        architecture = self.spec.architecture
+        architecture, classes = self.spec.architecture, self.spec.num_classes
         images = normalise_pixels(pixels, self.spec.preprocessing, self.dtype)
-        if not self.is_plain:
+        if self._five is None or kept_patches:
             return forward(images, self.weights, architecture, kept_patches)
         heads = architecture.encoder.num_heads
-        logits = five_tensor.vit_classify(images, **self.tensors, num_heads=heads)
-        return logits, logits[:, :0]
+        both = five_tensor.vit_classify(images, **self._five, num_heads=heads)
+        return both[:, :classes], both[:, classes:]
+
+
+def packed(tensors: Tensors) -> Tensors:
+    """Under the names of `model.weights`, whichever kind of file they came from."""
+    return five_tensor.pack(**tensors) if "w_head" in tensors else tensors

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from vitcli.errors import ImageError
 from vitcli.spec import WhiteLevel
+from vitcli.vectors import Array
 
 BITS_PER_SAMPLE, PHOTOMETRIC, MAX_SAMPLE_VALUE, PLANAR, SAMPLE_FORMAT = 258, 262, 281, 284, 339
 FULL_SCALE = 65535
@@ -18,8 +18,6 @@ SURELY_SIXTEEN_BITS = 4096
 CODESTREAM, CODESTREAM_WITHIN, PRECISION_AT = b"\xff\x4f\xff\x51", 1 << 20, 42
 OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 WAY_OUT = "Give --white-level the value of white, such as 1023 or 4095, or `max`."
-
-Samples = NDArray[Any]
 
 
 class Depth:
@@ -74,7 +72,7 @@ class Depth:
         brightest = int(np.asarray(self.image)[..., :3].max()) << 8
         return brightest <= max(SURELY_SIXTEEN_BITS, self._tagged_white(), self._png_white())
 
-    def _grey(self) -> Samples:
+    def _grey(self) -> Array:
         values = np.asarray(self.image)
         if self.stretched_from:
             return np.asarray(np.rint(values * np.float32(self.stretched_from / FULL_SCALE)), "u2")
@@ -82,7 +80,7 @@ class Depth:
             return values.view(np.uint32)  # Pillow has no unsigned mode of 32 bits
         return values
 
-    def _colours(self, load_as: Callable[[str], Image.Image]) -> Samples:
+    def _colours(self, load_as: Callable[[str], Image.Image]) -> Array:
         high = np.asarray(self.image)[..., :3]
         if self.stream and self.tile and self.tile.codec_name == "ppm":
             self.stream.seek(self.tile.offset)
@@ -100,7 +98,7 @@ class Depth:
             return high.astype(np.uint16)
         return np.asarray(high.astype(np.uint16) << 8 | low[..., :3])
 
-    def _white(self, values: Samples, white_level: WhiteLevel | None) -> float:
+    def _white(self, values: Array, white_level: WhiteLevel | None) -> float:
         low, high = float(values.min()), float(values.max())
         if not np.isfinite([low, high]).all():
             raise ImageError("holds NaN or infinity, so its range is ambiguous. Replace them.")
@@ -113,7 +111,7 @@ class Depth:
             f"ambiguous. {WAY_OUT}"
         )
 
-    def _own_white(self, values: Samples, high: float) -> int | None:
+    def _own_white(self, values: Array, high: float) -> int | None:
         if self.image.mode == "F":
             return 1 if high <= 1 else None
         for stated in (self.stretched_from or 0, self._tagged_white()):
@@ -135,7 +133,7 @@ class Depth:
     def _png_white(self) -> int:
         return (1 << self.significant_bits) - 1
 
-    def _is_unscaled(self, values: Samples, high: float) -> bool:
+    def _is_unscaled(self, values: Array, high: float) -> bool:
         """PNG asks for data to be stretched to 16 bits, but some cameras only state their own."""
         if high > (white := self._png_white()) or white >= FULL_SCALE:
             return False

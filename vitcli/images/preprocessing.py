@@ -1,10 +1,8 @@
 """From a source to what the model takes: resized 8-bit pixels, or a tensor as it is."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from vitcli.errors import ImageError
@@ -13,9 +11,7 @@ from vitcli.images.colour import over_white
 from vitcli.images.decoding import Picture, decode
 from vitcli.images.sources import Source
 from vitcli.spec import DEFAULT_MAX_PIXELS, ModelSpec, Preprocessing, Resize, Size
-
-Pixels = NDArray[Any]
-"""uint8 (H, W, C) from a picture, or floats (C, H, W) from a tensor batch."""
+from vitcli.vectors import Array
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Past this many times the crop's area, only the part that the crop keeps is resized.
@@ -32,7 +28,8 @@ class Loader:
     identifies: bool = False
     """Whether the pipeline takes each picture's identity, which costs a hash of its file."""
 
-    def load(self, source: Source) -> Pixels:
+    def load(self, source: Source) -> Array:
+        """uint8 (H, W, C) from a picture, or floats (C, H, W) from a tensor batch."""
         preprocessing, channels = self.spec.preprocessing, self.spec.architecture.channels
         if source.row is not None:
             return read_row(source, (channels, *preprocessing.size))

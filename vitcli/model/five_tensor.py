@@ -7,8 +7,9 @@ from torch import Tensor
 from vitcli.model.forward import forward
 from vitcli.model.layers import widen
 from vitcli.model.shapes import FIVE_TENSORS, check_weight_shapes, patch_side
-from vitcli.model.weights import BLOCK_LAYERS, Tensors, assemble
+from vitcli.model.weights import BLOCK_LAYERS, assemble
 from vitcli.spec import Activation, Architecture, Encoder
+from vitcli.vectors import Tensors
 
 
 def vit_classify(

@@ -38,7 +38,7 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
         weight = weight.float() * layer.weight_scale
     if x.dtype != weight.dtype:
         x = x.to(weight.dtype)
-    return torch.nn.functional.linear(x, weight, layer.bias)
+    return layer.product(x, weight, layer.bias)
 
 
 def normalise(x: Tensor, eps: float) -> Tensor:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from vitcli.model.forward import run_block
 from vitcli.model.layers import linear, optional_norm
-from vitcli.model.weights import Tensors, block_named, linear_named, norm_named
+from vitcli.model.weights import block_named, linear_named, norm_named
 from vitcli.spec import Encoder
+from vitcli.vectors import Tensors
 
 
 def encode_text(ids: Tensor, tensors: Tensors, encoder: Encoder, end_id: int) -> Tensor:

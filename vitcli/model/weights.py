@@ -1,11 +1,16 @@
 """The weights record that every checkpoint is bent to, and its flat tensor names."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
-Tensors = dict[str, Tensor]
+from vitcli.vectors import Tensors
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""Takes the place of torch's `linear`, to record a layer or to trace it in another form."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,11 @@ class Linear:
     weight_scale: Tensor | None = None  # (out, 1)
     input_scale: Tensor | None = None  # (in,)
     input_shift: Tensor | None = None  # (in,)
+    product: Product = torch.nn.functional.linear
+
+
+Products = Callable[[str, Linear], Product]
+"""Chooses the product of each layer, by its name."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +71,12 @@ def parts_named(tensors: Mapping[str, Tensor], name: str) -> Tensors:
     return {key[len(start) :]: value for key, value in tensors.items() if key.startswith(start)}
 
 
-def linear_named(tensors: Mapping[str, Tensor], name: str) -> Linear:
-    return Linear(**parts_named(tensors, name))
+def linear_named(
+    tensors: Mapping[str, Tensor], name: str, products: Products | None = None
+) -> Linear:
+    parts: dict[str, Any] = parts_named(tensors, name)
+    layer = Linear(**parts)
+    return replace(layer, product=products(name, layer)) if products else layer
 
 
 def norm_named(tensors: Mapping[str, Tensor], name: str) -> Norm | None:
@@ -70,26 +84,30 @@ def norm_named(tensors: Mapping[str, Tensor], name: str) -> Norm | None:
     return Norm(**parts) if parts else None
 
 
-def block_named(tensors: Mapping[str, Tensor], name: str) -> Block:
-    parts = parts_named(tensors, name)
-    return Block(*(linear_named(parts, layer) for layer in BLOCK_LAYERS))
+def block_named(
+    tensors: Mapping[str, Tensor], name: str, products: Products | None = None
+) -> Block:
+    own = {key: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
+    return Block(*(linear_named(own, f"{name}.{layer}", products) for layer in BLOCK_LAYERS))
 
 
-def assemble(tensors: Mapping[str, Tensor], depth: int) -> Weights:
+def assemble(
+    tensors: Mapping[str, Tensor], depth: int, products: Products | None = None
+) -> Weights:
     """Arrange flat tensors as the record. Nothing is copied, so gradients reach them."""
 
     def optional_linear(name: str) -> Linear | None:
         return linear_named(tensors, name) if f"{name}.weight" in tensors else None
 
     return Weights(
-        patch=linear_named(tensors, "patch"),
+        patch=linear_named(tensors, "patch", products),
         prefix=tensors["prefix"],
         positions=tensors["positions"],
-        blocks=tuple(block_named(tensors, f"blocks.{index}") for index in range(depth)),
+        blocks=tuple(block_named(tensors, f"blocks.{index}", products) for index in range(depth)),
         head=optional_linear("head"),
         early_norm=norm_named(tensors, "early_norm"),
         final_norm=norm_named(tensors, "final_norm"),
-        pool=block_named(tensors, "pool") if "probe" in tensors else None,
+        pool=block_named(tensors, "pool", products) if "probe" in tensors else None,
         probe=tensors.get("probe"),
         pooled_norm=norm_named(tensors, "pooled_norm"),
         projection=optional_linear("projection"),

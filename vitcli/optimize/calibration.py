@@ -1,21 +1,19 @@
 """Watching the float model on a few pictures, to quantise each layer and rank its harm."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from vitcli.engines.engine import Array
 from vitcli.model.forward import forward, normalise_pixels
 from vitcli.model.layers import linear
-from vitcli.model.weights import Linear, Tensors, assemble, linear_named
+from vitcli.model.weights import Linear, Product, assemble, linear_named
 from vitcli.optimize.quantising import InputStatistics, quantise
 from vitcli.progress import Progress
 from vitcli.spec import ModelSpec
+from vitcli.vectors import Array, Tensors
 
 # Pictures for each purpose, for a model of 196 patches; models with fewer take more.
 CALIBRATION_PICTURES, TRIAL_PICTURES = 32, 12
@@ -24,24 +22,6 @@ RANGE_FLOORS = (0.99, 0.9, 0.5)
 # A trial of a few pictures understates clipping, so a narrower range has to win clearly.
 CLEAR_WIN = 2.0
 HARM_KEPT_PER_LEVEL = 0.3
-
-
-class _Tap(TorchFunctionMode):
-    """Collects the input and output of each linear layer that runs over many tokens."""
-
-    def __init__(self, tensors: Tensors) -> None:
-        super().__init__()
-        self.names = {id(tensor): name.removesuffix(".weight") for name, tensor in tensors.items()}
-        self.seen: dict[str, tuple[Tensor, Tensor]] = {}
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        output = func(*args, **(kwargs or {}))
-        # A layer that only the class token passes costs little, and has too few samples.
-        if func is torch.nn.functional.linear and args[0].dim() == 3 and args[0].shape[1] > 2:
-            self.seen[self.names[id(args[1])]] = args[0], output
-        return output
 
 
 @dataclass(frozen=True)
@@ -71,6 +51,7 @@ class Quantised:
             for name, layer in self.layers.items()
             if name not in spared
             for part, tensor in vars(layer).items()
+            if isinstance(tensor, Tensor)
         }
 
 
@@ -78,16 +59,25 @@ def calibrate(floats: Tensors, spec: ModelSpec, pixels: Array, progress: Progres
     scale = max(1, 196 // spec.num_patches)
     trials = min(TRIAL_PICTURES * scale, len(pixels) // 3)
     pictures = torch.from_numpy(pixels[: trials + CALIBRATION_PICTURES * scale])
-    weights = assemble(floats, spec.architecture.encoder.depth)
+    tapped: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def tap(name: str, layer: Linear) -> Product:
+        def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            y = layer.product(x, weight, bias)
+            # A layer that only the class token passes costs little, and has too few samples.
+            if x.dim() == 3 and x.shape[1] > 2:
+                tapped[name] = x, y
+            return y
+
+        return product
+
+    weights = assemble(floats, spec.architecture.encoder.depth, tap)
 
     def watched(batch: Tensor) -> tuple[dict[str, tuple[Tensor, Tensor]], Tensor, Tensor]:
-        images = normalise_pixels(batch, spec.preprocessing, torch.float32)
-        with _Tap(floats) as tap:
-            logits, embeddings = forward(
-                images.clone().requires_grad_(), weights, spec.architecture
-            )
+        images = normalise_pixels(batch, spec.preprocessing, torch.float32).clone()
+        logits, embeddings = forward(images.requires_grad_(), weights, spec.architecture)
         progress.advance(len(batch))
-        return tap.seen, logits, embeddings
+        return tapped, logits, embeddings
 
     progress.start("Calibrating int8", len(pictures))
     statistics: dict[str, InputStatistics] = {}

@@ -12,9 +12,9 @@ import numpy as np
 
 from vitcli.checkpoints.native import save_native
 from vitcli.classifier import Classifier
-from vitcli.cores import limit_torch_threads, usable_cores
 from vitcli.engines import Outputs
-from vitcli.engines.engine import Array
+from vitcli.engines.cores import limit_torch_threads
+from vitcli.engines.network import packed
 from vitcli.errors import TargetMissedError, UsageError
 from vitcli.images.discovery import Discovery, Input
 from vitcli.images.exclusion import Globs
@@ -26,6 +26,7 @@ from vitcli.optimize.search import Bench, Search
 from vitcli.progress import SILENT, Progress
 from vitcli.spec import DEFAULT_AGREEMENT, DEFAULT_SAMPLE, Precision, Stage
 from vitcli.storage.outputs import MODEL_SUFFIXES, claim
+from vitcli.vectors import Array
 
 # The search aims this many standard errors of the verdict above the target.
 CAUTION = 0.6
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def optimize(
-    model: Classifier,
+    classifier: Classifier,
     inputs: Input | Iterable[Input],
     output: str | os.PathLike[str],
     *,
@@ -51,92 +52,92 @@ def optimize(
     Raises:
         TargetMissedError: no form kept it on the unseen half. Nothing is written.
     """
-    _check(model, agreement)
+    model = classifier.model
+    _check(classifier, agreement)
     limit_torch_threads(model.options.threads)
-    with claim(Path(output), overwrite, model.checkpoint.files_and_configs, MODEL_SUFFIXES):
-        sources = Discovery(exclude=exclude).sources(inputs)
-        return _optimize(model, sources, Path(output), agreement, merge, sample, seed, progress)
-
-
-def _optimize(
-    model: Classifier,
-    inputs: Input | Iterable[Input],
-    output: Path,
-    agreement: float,
-    merge: bool,
-    sample: int,
-    seed: int,
-    progress: Progress,
-) -> dict[str, Any]:
-    checkpoint, spec = model.checkpoint, model.spec
-    threads = model.options.threads or usable_cores()
-    pictures = draw_sample(
-        Discovery().sources(inputs), model.loader, sample, seed, threads, progress
-    )
-    by_class = spec.num_classes > 1
-    # A verdict needs enough pictures to see the allowed number of disagreements.
-    fewest = 2 * min(max(20, round(1.5 / max(1 - agreement, 1e-9))), 200) if by_class else 40
-    if len(pictures.exact) < fewest:
-        raise UsageError(
-            f"{len(pictures.exact)} distinct readable pictures are too few to search and then show "
-            f"{agreement:.1%} agreement. Give at least {fewest}; 1,000 are better."
+    labels, output = classifier.labels, Path(output)
+    with claim(output, overwrite, model.checkpoint.files_and_configs, MODEL_SUFFIXES):
+        checkpoint, spec, threads = model.checkpoint, model.spec, model.options.cores
+        pictures = draw_sample(
+            Discovery(exclude=exclude).sources(inputs),
+            model.loader,
+            sample,
+            seed,
+            threads,
+            progress,
         )
-    bench, half = Bench(model, progress), len(pictures.exact) // 2
-    exact, exact_seconds = bench.run(model.engine(embeddings=True), pictures.exact, "Exact answers")
-    seen, unseen = pictures.fast[:half], pictures.fast[half:]
-    exact_unseen = exact.rows(slice(half, None))
-    floats = {name: tensor.float() for name, tensor in checkpoint.read_tensors().items()}
-    quantised = calibrate(floats, spec, seen, progress)
-
-    allowed = 1 - agreement
-    spread = math.sqrt(allowed * agreement) if by_class else allowed
-    budget = max(allowed - CAUTION * spread / math.sqrt(len(unseen)), allowed / 3)
-    merge = merge and spec.architecture.encoder.depth > 1 and spec.num_patches > 2 * FEWEST_PATCHES
-    proposals = Search(bench, seen, exact.rows(slice(half))).proposals(quantised, budget, merge)
-    best = 0.0
-    for verdicts, (spared, plan) in enumerate(proposals, 1):
-        tensors = quantised.tensors(spared)
-        outputs, seconds = bench.try_stages(tensors, plan.stages, unseen, "Unseen pictures")
-        agreements = planning.agreement_by_picture(outputs, exact_unseen)
-        best = max(best, float(agreements.mean()))
-        if best < agreement:
-            log.info(
-                "A plan agreed on only %.2f%% of the unseen pictures.", 100 * agreements.mean()
+        by_class = spec.num_classes > 1
+        # A verdict needs enough pictures to see the allowed number of disagreements.
+        fewest = 2 * min(max(20, round(1.5 / max(1 - agreement, 1e-9))), 200) if by_class else 40
+        if len(pictures.exact) < fewest:
+            raise UsageError(
+                f"{len(pictures.exact)} distinct readable pictures are too few to show "
+                f"{agreement:.1%} agreement. Give at least {fewest}; 1,000 are better."
             )
-            continue
-        report = {
-            "source": checkpoint.public_name,
-            "speed_up": round(exact_seconds / seconds, 2),
-            "pictures_per_second": round(1 / seconds, 1),
-            **_accuracy(agreement, agreements, outputs, exact_unseen),
-            "search_pictures": half,
-            "plans_judged": verdicts,
-            "int8_layers": len(quantised.layers) - len(spared),
-            "float_layers": sorted(spared),
-            "stages": [_describe(stage) for stage in plan.stages],
+        bench, half = Bench(model, progress), len(pictures.exact) // 2
+        exact, exact_seconds = bench.run(model.engine, pictures.exact, "Exact answers")
+        seen, unseen = pictures.fast[:half], pictures.fast[half:]
+        exact_unseen = exact.rows(slice(half, None))
+        floats = {
+            name: tensor.float() for name, tensor in packed(checkpoint.read_tensors()).items()
         }
-        final = replace(
-            spec,
-            stages=plan.stages,
-            precision=Precision.FLOAT32,
-            labels=spec.labels if model.labels == spec.class_names else model.labels,
-            history=spec.history | {"optimization": report},
+        quantised = calibrate(floats, spec, seen, progress)
+
+        allowed = 1 - agreement
+        spread = math.sqrt(allowed * agreement) if by_class else allowed
+        budget = max(allowed - CAUTION * spread / math.sqrt(len(unseen)), allowed / 3)
+        merge = (
+            merge and spec.architecture.encoder.depth > 1 and spec.num_patches > 2 * FEWEST_PATCHES
         )
-        save_native(output, final, tensors, checkpoint.text)
-        return report
-    raise TargetMissedError(
-        f"No faster form of {checkpoint.name} kept {agreement:.2%} agreement on {len(unseen)} "
-        f"unseen pictures; the best kept {best:.2%}. Nothing was written. Lower --agreement, or "
-        "use the model as it is."
-    )
+        proposals = Search(bench, seen, exact.rows(slice(half))).proposals(quantised, budget, merge)
+        best = 0.0
+        for verdicts, (spared, plan) in enumerate(proposals, 1):
+            tensors = quantised.tensors(spared)
+            outputs, seconds = bench.try_stages(tensors, plan.stages, unseen, "Unseen pictures")
+            agreements = planning.agreement_by_picture(outputs, exact_unseen)
+            best = max(best, float(agreements.mean()))
+            if best < agreement:
+                log.info(
+                    "A plan agreed on only %.2f%% of the unseen pictures.", 100 * agreements.mean()
+                )
+                continue
+            report = {
+                "source": checkpoint.public_name,
+                "speed_up": round(exact_seconds / seconds, 2),
+                "pictures_per_second": round(1 / seconds, 1),
+                **_accuracy(agreement, agreements, outputs, exact_unseen),
+                "search_pictures": half,
+                "plans_judged": verdicts,
+                "int8_layers": len(quantised.layers) - len(spared),
+                "float_layers": sorted(spared),
+                "stages": [_describe(stage) for stage in plan.stages],
+            }
+            final = replace(
+                spec,
+                stages=plan.stages,
+                precision=Precision.FLOAT32,
+                labels=spec.labels if labels == spec.class_names else labels,
+                history=spec.history | {"optimization": report},
+            )
+            save_native(output, final, tensors, checkpoint.text)
+            return report
+        raise TargetMissedError(
+            f"No faster form of {checkpoint.name} kept {agreement:.2%} agreement; the best kept "
+            f"{best:.2%}. Nothing was written. Lower --agreement, or use the model as it is."
+        )
 
 
-def _check(model: Classifier, agreement: float) -> None:
+def _check(classifier: Classifier, agreement: float) -> None:
+    model = classifier.model
     if not 0 < agreement <= 1:
         raise UsageError(f"--agreement is {agreement}. Give a fraction such as 0.97.")
     if model.spec.stages:
         raise UsageError(f"{model.checkpoint.name}: is optimised already. Start from its source.")
-    if model.options.precision != Precision.FLOAT32 or model.text_head or model.loader.fast_decode:
+    if (
+        model.options.precision != Precision.FLOAT32
+        or classifier.text_head
+        or model.loader.fast_decode
+    ):
         raise UsageError("optimize compares with exact float32 answers of the model's own head.")
 
 

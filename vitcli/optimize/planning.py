@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vitcli.engines.engine import Array, Outputs, top_two_margin
+from vitcli.engines.engine import Outputs, top_two_margin
 from vitcli.optimize.schedules import Schedule
 from vitcli.spec import Stage
-from vitcli.vectors import unit_length
+from vitcli.vectors import Array, unit_length
 
 Z_95 = 1.96
 CLASSES_SIMULATED = 8

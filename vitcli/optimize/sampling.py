@@ -2,21 +2,18 @@
 
 import hashlib
 import heapq
-import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vitcli.engines.engine import Array
-from vitcli.errors import ImageError, UsageError
-from vitcli.images.preprocessing import Loader, Pixels
+from vitcli.engines.pipeline import map_readable
+from vitcli.errors import UsageError
+from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import PAUSE, Source
-from vitcli.pipeline import map_batches
 from vitcli.progress import Progress
-
-log = logging.getLogger(__name__)
+from vitcli.vectors import Array
 
 
 @dataclass(frozen=True)
@@ -38,16 +35,12 @@ def draw_sample(
     def chance(content: bytes) -> bytes:
         return hashlib.blake2b(content, salt=str(seed).encode()[:16]).digest()
 
-    def load(source: Source) -> tuple[Pixels, Pixels] | None:
-        try:
-            return loader.load(source), replace(loader, fast_decode=True).load(source)
-        except ImageError as error:
-            log.warning("Skipped %s: %s", source.name, error)
-            return None
+    def load(source: Source) -> tuple[Array, Array]:
+        return loader.load(source), replace(loader, fast_decode=True).load(source)
 
     real = (source for source in sources if source is not PAUSE)
     chosen = heapq.nsmallest(most, real, key=lambda source: chance(os.fsencode(source.name)))
-    loaded = map_batches(lambda batch: list(map(load, batch)), chosen, 8, threads)
+    loaded = map_readable(load, chosen, threads)
     # Keyed by content, so that no picture is both searched on and judged on.
     pairs = {
         chance(pair[0].tobytes()): pair

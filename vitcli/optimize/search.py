@@ -7,16 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from vitcli.checkpoints import Checkpoint
-from vitcli.classifier import Classifier
-from vitcli.engines import Engine, Outputs, open_engine
-from vitcli.engines.engine import Array, joined
-from vitcli.model.weights import Tensors
+from vitcli.engines import Engine, LoadedModel, Outputs, open_engine
+from vitcli.engines.engine import joined
 from vitcli.optimize import planning
 from vitcli.optimize.calibration import Quantised
 from vitcli.optimize.planning import Plan, Trial
 from vitcli.optimize.schedules import SHAPES, Schedule, schedule_for
 from vitcli.progress import Progress
 from vitcli.spec import Stage
+from vitcli.vectors import Array, Tensors
 
 SHAPE_PICTURES, SHAPE_COST = 64, 0.5
 COSTS = (0.37, 0.43, 0.5, 0.58, 0.74)
@@ -30,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Bench:
-    model: Classifier
+    model: LoadedModel
     progress: Progress
 
     def run(self, engine: Engine, pixels: Array, description: str) -> tuple[Outputs, float]:
@@ -52,7 +51,7 @@ class Bench:
         self.progress.start(f"{description}: compiling")
         spec = replace(self.model.spec, stages=stages)
         candidate = Checkpoint(self.model.checkpoint.name, spec, (), lambda: tensors)
-        return self.run(open_engine(candidate, self.model.options, True), pixels, description)
+        return self.run(open_engine(candidate, self.model.options), pixels, description)
 
 
 class Search:

@@ -8,34 +8,19 @@ from typing import BinaryIO
 from vitcli.errors import UsageError
 from vitcli.images.formats import SIGNATURE_BYTES, format_of
 from vitcli.images.sources import Source
+from vitcli.output.formats import Format, writer_for
 from vitcli.output.records import Layout
 from vitcli.output.rereading import ResultsFile
 from vitcli.output.resuming import Finished
 from vitcli.output.run_note import RunNote
-from vitcli.output.writers import Writer, writer_for
+from vitcli.output.writer import Writer
 from vitcli.results import Result
-from vitcli.spec import Format
 from vitcli.storage.atomic import replacing, writing
-from vitcli.storage.outputs import OVERWRITE, claim, holds_data, is_stream
+from vitcli.storage.outputs import OVERWRITE, RunIdentity, claim, holds_data, is_stream
 
-SUFFIXES = {f".{format}": format for format in Format} | {".ndjson": Format.JSONL, "": Format.JSONL}
 RESUMABLE = (Format.JSONL, Format.CSV)
-NOT_RESUMABLE = "--resume needs -o FILE, in JSON Lines or CSV."
 # A record that fits the buffer is finished by the last flush, even after Ctrl-C.
 BUFFER_BYTES = 1 << 22
-
-
-def choose_format(format: Format | None, output: Path | None, on_terminal: bool) -> Format:
-    if output is not None:
-        if not (format := format or SUFFIXES.get(output.suffix.lower())):
-            raise UsageError(
-                f"{output}: vitcli writes no {output.suffix} files. End the name in .jsonl, .json, "
-                ".csv or .parquet, or give --format."
-            )
-        return format
-    if format == Format.PARQUET and on_terminal:
-        raise UsageError("Parquet is not text. Add -o FILE.parquet.")
-    return format or (Format.TABLE if on_terminal else Format.JSONL)
 
 
 class Destination:
@@ -50,6 +35,9 @@ class Destination:
         self._writer_class = writer_for(format)
         self._writer: Writer | None = None
         self._cleanup = ExitStack()
+
+    def resume(self, sorted_into: Path | None) -> None:
+        raise UsageError("--resume needs -o FILE, in JSON Lines or CSV.")
 
     def close(self) -> None:
         with writing(self.name):
@@ -82,11 +70,9 @@ class Destination:
 class GrowingFile(Destination):
     can_resume = True
 
-    def __init__(
-        self, path: Path, format: Format, layout: Layout, settings: dict[str, str]
-    ) -> None:
+    def __init__(self, path: Path, format: Format, layout: Layout, identity: RunIdentity) -> None:
         super().__init__(path, format, layout)
-        self.path, self.note = path, RunNote(path, settings)
+        self.path, self.note = path, RunNote(path, identity)
 
     def resume(self, sorted_into: Path | None) -> None:
         if holds_data(self.path):
@@ -152,30 +138,23 @@ def open_file(
     path: Path,
     format: Format,
     layout: Layout,
-    settings: dict[str, str],
+    identity: RunIdentity,
     inputs: Iterable[str | Path | int],
-    *,
-    overwrite: bool,
-    resume: bool,
-    sorted_into: Path | None = None,
+    may_exist: bool,
 ) -> Iterator[Destination]:
     """The destination for a path, claimed for this run."""
     grows = format in RESUMABLE and not is_stream(path)
-    if resume and not grows:
-        raise UsageError(NOT_RESUMABLE)
     if is_stream(path):
         yield Destination(path, format, layout)
         return
     way_out = "--resume to continue it or " * grows + OVERWRITE
-    with claim(path, overwrite or resume, inputs, way_out=way_out):
+    with claim(path, may_exist, inputs, way_out=way_out):
         _refuse_pictures(path)
-        if not grows:
-            yield WholeFile(path, format, layout)
-            return
-        destination = GrowingFile(path, format, layout, settings)
-        if resume:
-            destination.resume(sorted_into)
-        yield destination
+        yield (
+            GrowingFile(path, format, layout, identity)
+            if grows
+            else WholeFile(path, format, layout)
+        )
 
 
 def _refuse_pictures(path: Path) -> None:

@@ -4,8 +4,8 @@ import os
 from typing import Any, BinaryIO
 
 from vitcli.errors import UsageError
-from vitcli.output.records import Layout
-from vitcli.output.writers import Writer
+from vitcli.output.records import TOP_FIELDS, Layout
+from vitcli.output.writer import Writer
 from vitcli.results import Result
 
 try:
@@ -22,29 +22,11 @@ class ParquetWriter(Writer):
     def __init__(self, stream: BinaryIO, layout: Layout, is_continued: bool = False) -> None:
         super().__init__(stream, layout, is_continued)
         number = pa.type_for_alias(layout.dtype)
-        best = [
-            ("index", pa.int32()),
-            ("label", pa.string()),
-            ("logit", number),
-            ("score", pa.float64()),
-        ]
-        values = (
-            ("top", pa.list_(pa.struct(best)))
-            if layout.top_k
-            else (layout.vector, pa.list_(number))
-        )
-        extras = [
-            (name, pa.bool_() if name == "unknown" else pa.string()) for name in layout.extras
-        ]
-        self.schema = pa.schema(
-            [
-                ("path", pa.string()),
-                values,
-                *extras,
-                ("error", pa.string()),
-                ("path_bytes", pa.binary()),
-            ]
-        )
+        best = dict(zip(TOP_FIELDS, (pa.int32(), pa.string(), number, pa.float64()), strict=True))
+        kinds = {"top": pa.list_(pa.struct(best)), layout.vector: pa.list_(number)}
+        kinds |= {"unknown": pa.bool_(), "path_bytes": pa.binary()}
+        names = *layout.fields(), "error", "path_bytes"
+        self.schema = pa.schema([(name, kinds.get(name, pa.string())) for name in names])
         self.file = pq.ParquetWriter(stream, self.schema)
         self.rows: list[dict[str, Any]] = []
         self.group_size = min(MAX_ROWS_PER_GROUP, VALUES_PER_GROUP // layout.length + 1)

@@ -15,6 +15,7 @@ from vitcli.output.rereading import ResultsFile, Stored
 from vitcli.output.run_note import Receipt, RunNote, record_digest
 from vitcli.storage.atomic import replacing
 from vitcli.storage.identity import SETTLED_AFTER_NS, Identity
+from vitcli.storage.outputs import refuse_other_run
 
 # In a stamp's place: the record has no identity, and was written before the time that follows.
 BEFORE = "<"
@@ -118,8 +119,6 @@ class Finished:
 
     def _checked_records(self) -> Iterator[tuple[bytes, Stored, Receipt]]:
         header, lines, is_checked = self.note.header(), self.note.lines(), False
-        settings = header.settings if header else {}
-        changed = [key for key, value in settings.items() if self.note.settings.get(key) != value]
         unknown = Identity(f"{BEFORE}{self.file.path.stat().st_mtime_ns}")
         for content in self.file.records():
             digest, receipt, has_passed_any = record_digest(content), None, False
@@ -135,15 +134,11 @@ class Finished:
                 if not (header and (receipt or header.first_record.startswith(digest))):
                     name = self.note.path.name
                     raise self.file.refusal(f"has no {name} beside it, or that of another file")
-                if changed:
-                    raise self.file.refusal(f"was written with another {' and '.join(changed)}")
+                refuse_other_run(self.file.path, header.settings, self.note.settings)
                 is_checked = True
             # Notes of version 1 have no receipts, and a power cut may take the last ones.
-            yield (
-                content,
-                stored,
-                receipt or self.note.receipt(content, Source(stored.path, identity=unknown)),
-            )
+            receipt = receipt or self.note.receipt(content, Source(stored.path, identity=unknown))
+            yield content, stored, receipt
 
 
 def _groups(sources: Iterable[Source]) -> Iterator[list[Source]]:

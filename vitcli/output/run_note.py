@@ -18,13 +18,14 @@ from vitcli.errors import UsageError
 from vitcli.images.sources import Source, is_url
 from vitcli.storage.atomic import replacing
 from vitcli.storage.identity import Identity
+from vitcli.storage.outputs import RunIdentity
 
 NOTE_VERSION = 2
 
 
 class Header(msgspec.Struct, omit_defaults=True):
     version: int
-    settings: dict[str, str]
+    settings: RunIdentity
     first_record: str = ""
     """Version 1 has no receipts, only this digest."""
 
@@ -56,7 +57,7 @@ def record_digest(content: bytes) -> str:
 class RunNote:
     """The caller holds the results file's lock."""
 
-    def __init__(self, output: Path, settings: dict[str, str]) -> None:
+    def __init__(self, output: Path, settings: RunIdentity) -> None:
         self.output, self.settings = output, settings
         self.path = output.with_name(f".{output.name}.vitcli")
         self.home = os.path.realpath(output.parent)

@@ -10,7 +10,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -47,22 +47,16 @@ def folder_names(labels: Sequence[str]) -> list[str]:
             names[index] = f"{names[index].replace('.', '_')} ({index})"
 
 
+@dataclass
 class Sorter:
-    def __init__(
-        self,
-        folder: Path,
-        labels: Sequence[str],
-        sort_by: SortBy = SortBy.COPY,
-        min_score: float | None = None,
-        dry_run: bool = False,
-    ) -> None:
-        self.folder, self.sort_by, self.min_score, self.dry_run = (
-            folder,
-            sort_by,
-            min_score,
-            dry_run,
-        )
-        self.class_folders = folder_names(labels)
+    folder: Path
+    labels: Sequence[str]
+    sort_by: SortBy = SortBy.COPY
+    min_score: float | None = None
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        self.class_folders = folder_names(self.labels)
         self.added = self.present = 0
         self._owners: dict[int, int] = {}  # so that twins with one name both arrive
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from vitcli.output.records import Layout
 from vitcli.output.text import printable
-from vitcli.output.writers import Writer
+from vitcli.output.writer import Writer
 from vitcli.results import Result
 
 DEFAULT_TOP_K = 3
@@ -25,20 +25,26 @@ class TableWriter(Writer):
         self.console = Console(file=io.StringIO(), force_terminal=stream.isatty(), width=width)
 
     def encode(self, result: Result) -> bytes:
-        # Fixed shares keep the columns of separately printed rows in line.
-        of_classes = self.layout.vector == "logits"
+        of_classes, path = self.layout.vector == "logits", Text(printable(result.path), "cyan")
+        # Fixed widths keep the columns of separately printed rows in line.
+        path_width = (self.console.width - 22 * of_classes) // 2
         table = Table(
-            Column("picture", ratio=1, overflow="fold"),
+            Column("picture", width=path_width),
             Column("class" if of_classes else "embedding", ratio=1, overflow="fold"),
             *(Column(name, width=8, justify="right") for name in ("logit", "score") if of_classes),
             box=None,
             expand=True,
             pad_edge=False,
-            show_header=self.is_first,
         )
-        for index, cells in enumerate(self._rows(result)):
-            table.add_row(Text("" if index else printable(result.path), "cyan"), *cells)
         with self.console.capture() as captured:
+            if self.is_first:
+                self.console.print(table)
+            if path.cell_len > path_width:  # on a line of its own, a path stays in one piece
+                self.console.print(path, soft_wrap=True)
+                path = Text()
+            for index, cells in enumerate(self._rows(result)):
+                table.add_row("" if index else path, *cells)
+            table.show_header = False
             self.console.print(table)
         return captured.get().encode()
 

@@ -16,6 +16,7 @@ import msgspec
 from platformdirs import user_cache_path
 
 from vitcli.errors import OutputError, UsageError
+from vitcli.spec import LATER_FIELDS
 from vitcli.storage.atomic import WORKING_FILE, locked, replacing
 from vitcli.storage.identity import digest_of, settled_stamp
 
@@ -32,7 +33,14 @@ def cache_folder() -> Path:
 
 
 def key_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(msgspec.to_builtins(parts)).encode()).hexdigest()[:40]
+    content = msgspec.to_builtins(parts)
+    return hashlib.sha256(json.dumps(_without_unset(content)).encode()).hexdigest()[:40]
+
+
+def _without_unset(value: object) -> object:
+    if isinstance(value, dict):
+        return {k: _without_unset(v) for k, v in value.items() if v or k not in LATER_FIELDS}
+    return list(map(_without_unset, value)) if isinstance(value, list | tuple) else value
 
 
 @cache
@@ -101,16 +109,14 @@ def _limit_bytes() -> float:
 
 def _evict(folder: Path, limit: float) -> None:
     """Remove the least recently used entries beyond the limit, and what killed runs left."""
+    abandoned_before = time.time() - ABANDONED_AFTER_S
     groups: dict[str, list[tuple[Path, os.stat_result]]] = {}
     for path in folder.iterdir():
         with suppress(FileNotFoundError):  # a parallel run may be evicting too
             stat = path.stat()
             if OWN_FILE.fullmatch(path.name):
                 groups.setdefault(path.stem, []).append((path, stat))
-            elif (
-                WORKING_FILE.fullmatch(path.name)
-                and time.time() - stat.st_mtime > ABANDONED_AFTER_S
-            ):
+            elif WORKING_FILE.fullmatch(path.name) and stat.st_mtime < abandoned_before:
                 path.unlink()
     used = 0
     for group in sorted(groups.values(), key=lambda files: -max(s.st_mtime for _, s in files)):

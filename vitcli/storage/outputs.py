@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from vitcli.errors import UsageError
 from vitcli.storage.atomic import locked, writing
 from vitcli.storage.identity import is_same_file
+
+RunIdentity = dict[str, str]
+"""A digest of each thing that shapes the work, under the words that name it to a user."""
 
 OVERWRITE = "--overwrite to replace it"
 MODEL_SUFFIXES = (".safetensors",)
@@ -44,10 +47,16 @@ def refuse_existing(output: Path, overwrite: bool, way_out: str = OVERWRITE) -> 
         raise UsageError(f"{output}: already exists. Add {way_out}, or choose another name.")
 
 
+def refuse_other_run(path: Path, stored: RunIdentity, current: RunIdentity) -> None:
+    if changed := [name for name, digest in stored.items() if current.get(name) != digest]:
+        raise UsageError(
+            f"{path}: was begun by a command that differs in its {' and '.join(changed)}. "
+            "Repeat that command, or start again with --overwrite in place of --resume."
+        )
+
+
 def holds_data(path: Path) -> bool:
-    with suppress(OSError):
-        return path.stat().st_size > 0
-    return False
+    return os.path.isfile(path) and os.path.getsize(path) > 0
 
 
 def is_stream(path: str | Path) -> bool:

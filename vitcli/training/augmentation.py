@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-from vitcli.images.preprocessing import Loader, Pixels
+from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
+from vitcli.vectors import Array
 
 MAX_DEGREES = 15
 MIN_SIDE_KEPT = 0.75
@@ -23,12 +24,12 @@ class AugmentingLoader(Loader):
     digests: Mapping[str, str] = field(default_factory=dict)
     """By path. Seeding from content makes a change independent of names, order and threads."""
 
-    def load(self, source: Source) -> Pixels:
+    def load(self, source: Source) -> Array:
         chance = random.Random(f"{self.seed} {self.digests[source.path]}")
         return augment(super().load(source), self.kinds, chance)
 
 
-def augment(pixels: Pixels, kinds: tuple[str, ...], chance: random.Random) -> Pixels:
+def augment(pixels: Array, kinds: tuple[str, ...], chance: random.Random) -> Array:
     height, width, channels = pixels.shape
     if "rotate" in kinds or "crop" in kinds:
         angle = math.radians(chance.uniform(-MAX_DEGREES, MAX_DEGREES)) if "rotate" in kinds else 0

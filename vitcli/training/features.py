@@ -3,14 +3,15 @@
 import os
 import time
 
-from vitcli.classifier import Classifier
-from vitcli.pipeline import run_pipeline
+from vitcli.engines import LoadedModel
+from vitcli.engines.pipeline import report_skipped, run_pipeline
 from vitcli.progress import Progress
 from vitcli.storage import cache
+from vitcli.storage.vector_cache import fetch_vectors, store_vectors
 from vitcli.training.augmentation import AugmentingLoader
 from vitcli.training.recipe import Recipe
-from vitcli.training.splitting import Example, report_skipped
-from vitcli.vectors import Vectors, fetch_vectors, store_vectors
+from vitcli.training.splitting import Example
+from vitcli.vectors import Array
 
 # Saving at growing intervals bounds both what a kill loses and the time spent rewriting.
 FIRST_SAVE_AFTER_S = 30
@@ -18,17 +19,19 @@ SAVE_INTERVAL_GROWTH = 1.5
 
 
 def embed_examples(
-    backbone: Classifier,
+    backbone: LoadedModel,
     data: str,
     examples: list[Example],
     progress: Progress,
     recipe: Recipe,
     view: int = 0,
-) -> dict[str, Vectors]:
+) -> dict[str, Array]:
     """Embeddings by digest, without the unreadable pictures. View 0 is not augmented."""
     augmentation = (recipe.augment, recipe.seed, view) if view else None
     place = os.path.abspath(data)
-    key = cache.key_of("features", backbone.fingerprint, cache.code_version(), place, augmentation)
+    key = cache.key_of(
+        "features", backbone.fingerprint(), cache.code_version(), place, augmentation
+    )
     stored = fetch_vectors(key)
     features = {e.digest: stored[e.digest] for e in examples if e.digest in stored}
     missing = [example for example in examples if example.digest not in features]
@@ -39,7 +42,7 @@ def embed_examples(
         digests = {example.source.path: example.digest for example in missing}
         seed = f"{recipe.seed} view {view}"
         loader = AugmentingLoader(**vars(loader), kinds=recipe.augment, seed=seed, digests=digests)
-    rows = run_pipeline((e.source for e in missing), loader, backbone.engine(embeddings=True))
+    rows = run_pipeline((e.source for e in missing), loader, backbone.engine)
     tracked = progress.track(rows, f"Features of view {view}" if view else "Features", len(missing))
     started, save_at, saved = time.monotonic(), float(FIRST_SAVE_AFTER_S), len(features)
     try:

@@ -7,18 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitcli.model.weights import Tensors
-from vitcli.novelty import within_class_axes
+from vitcli.classes.novelty import within_class_axes
 from vitcli.progress import Progress
 from vitcli.training.loop import Task, fit
 from vitcli.training.recipe import Recipe, Schedule
 from vitcli.training.splitting import Example, Split
-from vitcli.vectors import Vectors
+from vitcli.vectors import Array, Tensors
 
 PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
 STEPS_PER_EPOCH, MAX_BATCH = 8, 512
 
-Features = list[Mapping[str, Vectors]]
+Features = list[Mapping[str, Array]]
 """For each view, embeddings by digest. The first view is not augmented."""
 
 
@@ -85,7 +84,7 @@ class HeadTask(Task):
         return self.head.on_whitened(self._validation)
 
 
-def stacked(features: Features, examples: list[Example]) -> Vectors:
+def stacked(features: Features, examples: list[Example]) -> Array:
     return np.stack([features[0][example.digest] for example in examples])
 
 

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.optim.adamw import adamw
 
-from vitcli.model.weights import Tensors
 from vitcli.progress import SILENT, Progress
 from vitcli.training.recipe import Schedule
 from vitcli.training.splitting import Split
+from vitcli.vectors import Tensors
 
 WARM_UP_SHARE = 0.05
+MOMENTS, EPSILON = ("first", "second"), 1e-8
 
 
 class Task(ABC):
@@ -86,7 +88,11 @@ def fit(
     if state is None:
         loss, accuracy = _validate(task, schedule)
         state = State(_copy(parameters), history=[Epoch(0, math.nan, math.nan, loss, accuracy)])
-    optimiser = Adam(task, schedule, state.moments)
+    for name, parameter in parameters.items():
+        for key in (f"{kind}.{name}" for kind in MOMENTS):
+            state.moments[key] = state.moments.get(key, torch.zeros_like(parameter)).to(
+                parameter.device
+            )
     count = len(task.train_targets)
     steps = math.ceil(count / schedule.batch_size)
     for epoch in range(len(state.history), schedule.epochs + 1):
@@ -107,7 +113,8 @@ def fit(
             if not math.isfinite(total_loss):
                 break
             right += (logits.argmax(1) == targets).sum().item()
-            optimiser.step(batch_loss, (epoch - 1) * steps + step + 1, schedule.epochs * steps)
+            done = (epoch - 1) * steps + step + 1
+            take_step(task, schedule, state.moments, batch_loss, done, schedule.epochs * steps)
             progress.advance(len(batch))
         loss, accuracy = _validate(task, schedule)
         if not math.isfinite(total_loss + loss):
@@ -123,42 +130,26 @@ def fit(
     return state
 
 
-class Adam:
-    """AdamW. torch.optim would import its compiler, which takes longer than fitting a head."""
-
-    BETAS, EPSILON = (0.9, 0.999), 1e-8
-
-    def __init__(self, task: Task, schedule: Schedule, moments: Tensors) -> None:
-        self.parameters, self.schedule, self.moments = task.parameters, schedule, moments
-        self.factors = {name: task.rate_factor(name) for name in task.parameters}
-        for name, parameter in self.parameters.items():
-            for moment in (f"first.{name}", f"second.{name}"):
-                moments[moment] = moments.get(moment, torch.zeros_like(parameter)).to(
-                    parameter.device
-                )
-
-    def step(self, loss: Tensor, step: int, steps: int) -> None:
-        schedule, (beta1, beta2) = self.schedule, self.BETAS
-        gradients = torch.autograd.grad(
-            loss, list(self.parameters.values()), materialize_grads=True
-        )
-        warm_up = min(1.0, step / (WARM_UP_SHARE * steps))
-        rate = schedule.learning_rate * warm_up * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
-        with torch.no_grad():
-            norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
-            scale = (schedule.clip / (norm + self.EPSILON)).clamp(max=1) if schedule.clip else 1
-            for (name, parameter), gradient in zip(self.parameters.items(), gradients, strict=True):
-                gradient = gradient * scale
-                if name.endswith("weight") or name.startswith(("w_", "blocks_")):
-                    gradient.add_(parameter, alpha=schedule.l2)
-                    if schedule.l1:
-                        gradient.add_(parameter.sign(), alpha=schedule.l1)
-                    if schedule.weight_decay:
-                        parameter.mul_(1 - rate * self.factors[name] * schedule.weight_decay)
-                first = self.moments[f"first.{name}"].lerp_(gradient, 1 - beta1)
-                second = self.moments[f"second.{name}"].lerp_(gradient * gradient, 1 - beta2)
-                spread = (second / (1 - beta2**step)).sqrt_().add_(self.EPSILON)
-                parameter.sub_(first / spread * (rate * self.factors[name] / (1 - beta1**step)))
+def take_step(
+    task: Task, schedule: Schedule, moments: Tensors, loss: Tensor, step: int, steps: int
+) -> None:
+    """torch's AdamW as a function: its class imports the compiler, which takes a second."""
+    gradients = torch.autograd.grad(loss, list(task.parameters.values()), materialize_grads=True)
+    warm_up = min(1.0, step / (WARM_UP_SHARE * steps))
+    rate = schedule.learning_rate * warm_up * (1 + math.cos(math.pi * (step - 1) / steps)) / 2
+    with torch.no_grad():
+        norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
+        scale = (schedule.clip / (norm + EPSILON)).clamp(max=1) if schedule.clip else 1
+        for (name, parameter), gradient in zip(task.parameters.items(), gradients, strict=True):
+            gradient = gradient * scale
+            if is_matrix := name.endswith("weight") or name.startswith(("w_", "blocks_")):
+                gradient += schedule.l2 * parameter + schedule.l1 * parameter.sign()
+            first, second = ([moments[f"{kind}.{name}"]] for kind in MOMENTS)
+            adamw(
+                [parameter], [gradient], first, second, [], [torch.tensor(step - 1.0)],
+                lr=rate * task.rate_factor(name), weight_decay=schedule.weight_decay * is_matrix,
+                beta1=0.9, beta2=0.999, eps=EPSILON, amsgrad=False, maximize=False,
+            )  # fmt: skip
 
 
 def _loss(task: Task, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:

@@ -12,10 +12,11 @@ import torch
 
 from vitcli.checkpoints.tensor_files import TensorFiles, save_tensors
 from vitcli.errors import UsageError
-from vitcli.model.weights import Tensors, parts_named
+from vitcli.model.weights import parts_named
 from vitcli.storage.atomic import replacing, write_whole
-from vitcli.storage.outputs import MODEL_SUFFIXES, claim
+from vitcli.storage.outputs import MODEL_SUFFIXES, RunIdentity, claim, refuse_other_run
 from vitcli.training.loop import Epoch, State
+from vitcli.vectors import Tensors
 
 FORMAT_KEY = "vitcli_training_format"
 FORMAT_VERSION = "1"
@@ -41,7 +42,7 @@ class RunRecords:
                 claims.enter_context(claim(path, may_replace, inputs))
             yield
 
-    def save(self, parameters: Tensors, state: State, identity: dict[str, str]) -> None:
+    def save(self, parameters: Tensors, state: State, identity: RunIdentity) -> None:
         groups = {"parameters": parameters, "best": state.best, "moments": state.moments}
         tensors = {
             f"{group}.{k}": v for group, members in groups.items() for k, v in members.items()
@@ -53,7 +54,7 @@ class RunRecords:
         }
         save_tensors(self.checkpoint, tensors, metadata)
 
-    def restore(self, parameters: Tensors, identity: dict[str, str]) -> State | None:
+    def restore(self, parameters: Tensors, identity: RunIdentity) -> State | None:
         """Load the checkpoint, if there is one, into `parameters`."""
         if not self.checkpoint.exists():
             return None
@@ -62,13 +63,8 @@ class RunRecords:
             raise UsageError(
                 f"{self.checkpoint}: is no checkpoint of this vitcli. Upgrade, or move it."
             )
-        stored = json.loads(files.metadata["identity"])
-        if changed := [name for name, value in stored.items() if identity.get(name) != value]:
-            raise UsageError(
-                f"{self.checkpoint}: was made with other {', '.join(changed)}. "
-                "Repeat the first command, or delete it to start again."
-            )
-        tensors = {name: tensor.clone() for name, tensor in files.read(files.infos).items()}
+        refuse_other_run(self.checkpoint, json.loads(files.metadata["identity"]), identity)
+        tensors = files.read(files.infos)
         load_into(parameters, parts_named(tensors, "parameters"))
         history = [Epoch(*row) for row in json.loads(files.metadata["history"])]
         return State(parts_named(tensors, "best"), parts_named(tensors, "moments"), history)

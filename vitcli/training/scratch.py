@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from vitcli.checkpoints import Checkpoint
 from vitcli.checkpoints.five_tensor import FAMILY
 from vitcli.checkpoints.settings import apply_overrides, parse_overrides
-from vitcli.engines import EngineOptions
+from vitcli.engines import EngineOptions, LoadedModel
 from vitcli.errors import UsageError
 from vitcli.images.preprocessing import MODES, Loader
 from vitcli.spec import DEFAULT_MAX_PIXELS, Architecture, Encoder, ModelSpec, Preprocessing
@@ -29,21 +30,13 @@ class Scratch:
     threads: int | None = None
     max_pixels: int = DEFAULT_MAX_PIXELS
 
-    @property
-    def options(self) -> EngineOptions:
-        return EngineOptions(self.device, threads=self.threads)
-
-    def loader(self) -> Loader:
-        settings = {
-            name: getattr(self, name)
-            for name in ("size", "mean", "std", "resize", "resample", "white_level")
-        }
-        overrides = parse_overrides(**settings)
+    def load(self) -> LoadedModel:
+        """The model without weights; their number of classes comes from the data."""
+        names = "size", "mean", "std", "resize", "resample", "white_level"
+        overrides = parse_overrides(**{name: getattr(self, name) for name in names})
         size = overrides.size or (0, 0)
-        if (
-            min(self.patch, self.width, self.depth, self.num_heads) < 1
-            or self.channels not in MODES
-        ):
+        least = min(self.patch, self.width, self.depth, self.num_heads)
+        if least < 1 or self.channels not in MODES:
             raise UsageError(
                 "--patch, --width, --depth and --num-heads start at 1; --channels is 1 to 4."
             )
@@ -61,4 +54,6 @@ class Scratch:
         preprocessing = apply_overrides(
             Preprocessing(size, size, (), ()), architecture, overrides, {}
         )
-        return Loader(ModelSpec(FAMILY, architecture, preprocessing, self.width), self.max_pixels)
+        spec = ModelSpec(FAMILY, architecture, preprocessing, self.width)
+        options = EngineOptions(self.device, threads=self.threads)
+        return LoadedModel(Checkpoint("", spec, (), dict), Loader(spec, self.max_pixels), options)

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vitcli.datasets import Dataset
+from vitcli.engines.pipeline import map_readable
 from vitcli.errors import ImageError, UsageError
+from vitcli.images.labelled import Dataset
 from vitcli.images.sources import Source, identified
-from vitcli.pipeline import map_batches
 from vitcli.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,6 @@ class Split:
     validation: list[Example]
 
 
-def report_skipped(source: Source, cause: object) -> None:
-    log.warning("Skipped %s: %s", source.name, cause)
-
-
 def content_digest(source: Source) -> str:
     if source.error is not None:
         raise ImageError(source.error)
@@ -46,13 +42,9 @@ def distinct_examples(
     datasets: list[Dataset], threads: int, progress: Progress
 ) -> list[list[Example]]:
     """Each data set's examples. Of identical files, only the last data set's first is kept."""
-
-    def digests(batch: list[Source]) -> list[str | None]:
-        return [_digest_or_report(source) for source in batch]
-
     groups: dict[str, list[tuple[int, Example]]] = defaultdict(list)
     for index, dataset in reversed(list(enumerate(datasets))):
-        found = map_batches(digests, dataset.sources, 64, threads)
+        found = map_readable(content_digest, dataset.sources, threads)
         tracked = progress.track(found, "Comparing files", len(dataset.sources))
         for digest, source, label in zip(tracked, dataset.sources, dataset.labels, strict=True):
             if digest is not None:
@@ -71,14 +63,6 @@ def distinct_examples(
     if copies:
         log.info("Left out %d identical copies of other pictures.", copies)
     return kept
-
-
-def _digest_or_report(source: Source) -> str | None:
-    try:
-        return content_digest(source)
-    except ImageError as error:
-        report_skipped(source, error)
-        return None
 
 
 def split_examples(

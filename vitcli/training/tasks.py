@@ -9,19 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vitcli.engines import LoadedModel
+from vitcli.engines.pipeline import map_batches
 from vitcli.errors import ImageError, UsageError
-from vitcli.images.preprocessing import Loader, Pixels
+from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
 from vitcli.model.five_tensor import pack, vit_classify
 from vitcli.model.forward import forward, normalise_pixels
-from vitcli.model.weights import Tensors, assemble
-from vitcli.pipeline import map_batches
+from vitcli.model.weights import assemble
 from vitcli.spec import ModelSpec
 from vitcli.training.augmentation import AugmentingLoader
 from vitcli.training.head import Head
 from vitcli.training.loop import Task
 from vitcli.training.recipe import Recipe
 from vitcli.training.splitting import Example, Split
+from vitcli.vectors import Array, Tensors
 
 VALIDATION_BATCH = 32
 # Steps are sized for weights of this spread. Folded norms and LayerScale make others far smaller.
@@ -32,12 +34,10 @@ HEAD_RATE_FACTOR = 2.0
 class PixelTask(Task):
     """Decodes its pictures again in every epoch, so that memory holds none of them."""
 
-    def __init__(
-        self, split: Split, recipe: Recipe, loader: Loader, device: str, threads: int
-    ) -> None:
+    def __init__(self, split: Split, recipe: Recipe, model: LoadedModel, device: str) -> None:
         super().__init__(split, recipe.balance)
-        self.split, self.recipe, self.loader = split, recipe, loader
-        self.spec, self.device, self.threads = loader.spec, device, threads
+        self.split, self.recipe, self.loader = split, recipe, model.loader
+        self.spec, self.device, self.threads = model.spec, device, model.options.cores
         self._digests = {example.source.path: example.digest for example in split.train}
 
     @abstractmethod
@@ -64,7 +64,7 @@ class PixelTask(Task):
     def _images(
         self, examples: list[Example], loader: Loader, sizes: list[int]
     ) -> Iterator[Tensor]:
-        def load(source: Source) -> Pixels:
+        def load(source: Source) -> Array:
             try:
                 return loader.load(source)
             except ImageError as error:

@@ -1,42 +1,13 @@
-"""A checkpoint as `inspect` shows it."""
+"""Sections of named values, such as a model's description or a job's report, as a table."""
 
-from dataclasses import asdict
 from typing import Any
 
 from rich.table import Column, Table
 from rich.text import Text
 
-from vitcli.checkpoints import Checkpoint
 from vitcli.output.text import printable
 
 ITEMS_SHOWN = 12
-
-
-def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    spec = checkpoint.spec
-    architecture = asdict(spec.architecture)
-    architecture = architecture.pop("encoder") | architecture
-    del architecture["causal"]
-    return {
-        "model": {
-            "weights": checkpoint.name,
-            "family": spec.family,
-            "parameters": checkpoint.parameters,
-            "megabytes": round(sum(file.path.stat().st_size for file in checkpoint.files) / 1e6, 2),
-            "computes_in": "int8 and float32" if spec.stages else spec.precision,
-        },
-        "architecture": architecture | {"patches": spec.num_patches},
-        "preprocessing": asdict(spec.preprocessing),
-        "outputs": {
-            "embedding_width": spec.embedding_width,
-            "num_classes": spec.num_classes,
-            "scoring": spec.scoring if spec.num_classes else spec.text and spec.text.scoring,
-            "classes_in_words": spec.text is not None,
-            "labels": spec.labels,
-        },
-        **spec.history,
-        "origins": checkpoint.origins,
-    }
 
 
 def as_table(description: dict[str, Any]) -> Table:

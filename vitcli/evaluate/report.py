@@ -7,9 +7,9 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from vitcli.errors import ImageError
+from vitcli.evaluate.job import Evaluation
 from vitcli.images.preprocessing import thumbnail
 from vitcli.images.sources import Source
-from vitcli.output.evaluation import Evaluation
 from vitcli.output.text import printable
 from vitcli.storage.atomic import write_whole
 

@@ -1,16 +1,18 @@
 """Classes named in words, as a linear head over the image embedding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from vitcli.checkpoints.checkpoint import Checkpoint, TextSource
-from vitcli.cores import limit_torch_threads
+from vitcli.engines.cores import limit_torch_threads
 from vitcli.errors import UsageError
 from vitcli.spec import TextTower
 from vitcli.storage import cache
-from vitcli.vectors import Vectors, dot_rows, fetch_vectors, store_vectors, unit_length
+from vitcli.storage.vector_cache import fetch_vectors, store_vectors
+from vitcli.vectors import Array, unit_length
 
 TEXTS_AT_ONCE = 32
 MAX_CACHED_TEXTS = 20_000
@@ -22,11 +24,13 @@ SCALE_AND_BIAS = "\0scale and bias"
 class TextHead:
     """Applied after the engine, so other classes need no other compiled model."""
 
-    weight: Vectors  # (classes, width)
+    weight: Any  # (classes, width)
     bias: float
 
-    def logits(self, embedding: Vectors) -> Vectors:
-        return dot_rows(self.weight, unit_length(embedding)) + np.float32(self.bias)
+    def logits(self, embedding: Any, einsum: Callable[..., Any] = np.einsum) -> Any:
+        """Also of tensors, with torch's `einsum`."""
+        length = (einsum("d,d", embedding, embedding) + 1e-30) ** 0.5
+        return einsum("cd,d->c", self.weight, embedding / length) + self.bias
 
 
 def text_head(checkpoint: Checkpoint, classes: Sequence[str], prompts: Sequence[str]) -> TextHead:
@@ -56,7 +60,7 @@ def text_head(checkpoint: Checkpoint, classes: Sequence[str], prompts: Sequence[
 
 def _encode(
     texts: list[str], tower: TextTower, source: TextSource, tokenizer_json: str
-) -> dict[str, Vectors]:
+) -> dict[str, Array]:
     import torch
     from tokenizers import Tokenizer
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from vitcli.spec import KnownRegion
-from vitcli.vectors import Vectors, dot_rows, unit_length
+from vitcli.vectors import Array, dot_rows, unit_length
 
 DAMPED_DIRECTIONS = 48
 # Damping treats this many times the mean variance as present in every direction.
@@ -25,20 +25,20 @@ class Novelty:
         self.centres = np.frombuffer(region.centres, "<f4").reshape(-1, len(self.mean))
         self.min_similarity = region.min_similarity
 
-    def is_unknown(self, embedding: Vectors) -> bool:
+    def is_unknown(self, embedding: Array) -> bool:
         return self.similarity(embedding) < self.min_similarity
 
-    def similarity(self, embedding: Vectors) -> float:
+    def similarity(self, embedding: Array) -> float:
         return float(dot_rows(self.centres, self.direction(embedding)).max())
 
-    def direction(self, embedding: Vectors) -> Vectors:
+    def direction(self, embedding: Array) -> Array:
         centred = embedding - self.mean
         return unit_length(
             centred - dot_rows(self.directions.T, dot_rows(self.directions, centred))
         )
 
 
-def within_class_axes(embeddings: Vectors, targets: Vectors) -> tuple[Vectors, Vectors]:
+def within_class_axes(embeddings: Array, targets: Array) -> tuple[Array, Array]:
     """Axes of variation within classes, as rows and largest first, and how to damp each."""
     means = _class_sums(embeddings, targets) / np.bincount(targets)[:, None]
     covariance = np.zeros((embeddings.shape[1],) * 2)
@@ -50,7 +50,7 @@ def within_class_axes(embeddings: Vectors, targets: Vectors) -> tuple[Vectors, V
     return axes.T[::-1], np.sqrt(floor / (variances[::-1].clip(0) + floor))
 
 
-def fit_known_region(embeddings: Vectors, targets: Vectors, held_out: Vectors) -> KnownRegion:
+def fit_known_region(embeddings: Array, targets: Array, held_out: Array) -> KnownRegion:
     axes, factors = within_class_axes(embeddings, targets)
     directions = (axes * np.sqrt(1 - factors)[:, None])[:DAMPED_DIRECTIONS]
     region = KnownRegion(_encode(embeddings.mean(0)), _encode(directions), b"", 0.0)
@@ -60,9 +60,9 @@ def fit_known_region(embeddings: Vectors, targets: Vectors, held_out: Vectors) -
     return replace(region, min_similarity=float(np.quantile(similarities, KNOWN_SHARE_REJECTED)))
 
 
-def _class_sums(rows: Vectors, targets: Vectors) -> Vectors:
+def _class_sums(rows: Array, targets: Array) -> Array:
     return np.stack([rows[targets == index].sum(0, float) for index in range(targets.max() + 1)])
 
 
-def _encode(rows: Vectors) -> bytes:
+def _encode(rows: Array) -> bytes:
     return rows.astype("<f4").tobytes()

@@ -3,33 +3,19 @@
 import hashlib
 import os
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from vitcli.images.preprocessing import Pixels
+from vitcli.explain.job import Explanation
 from vitcli.output.sorting import candidate_paths, safe_name
 from vitcli.output.text import printable
-from vitcli.results import Prediction, Vector
 from vitcli.storage.atomic import locked, replacing, writing
 from vitcli.storage.outputs import refuse_existing
 
 CAPTION_CHARACTERS = 38
-
-
-@dataclass(frozen=True, eq=False)
-class Explanation:
-    path: str
-    pixels: Pixels
-    """(H, W, C), as the model saw the picture."""
-    heat: Vector
-    """One value for each patch, (rows, columns). Only their ratios mean anything."""
-    patch: int
-    target: Prediction
-    best: list[Prediction]
 
 
 class HeatMapFolder:

@@ -41,11 +41,9 @@ class ClassMatcher:
         words, place = imagenet[synset[0]], list(imagenet).index(synset[0])
         by_first_word = self._synonym[_plain(words.split(",")[0])]
         # Two ImageNet classes are called "crane"; only their places tell them apart.
-        return (
-            [place]
-            if place in by_first_word
-            else self._exact[synset[0]] or self._plain[_plain(words)]
-        )
+        if place in by_first_word:
+            return [place]
+        return self._exact[synset[0]] or self._plain[_plain(words)]
 
 
 def _plain(name: str) -> str:

@@ -1,16 +1,77 @@
-"""Measuring a classifier against labelled pictures."""
+"""From a classifier and labelled pictures to an evaluation."""
 
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from vitcli.checkpoints.matching import ClassMatcher
+from vitcli.classes.matching import ClassMatcher
 from vitcli.classifier import Classifier
-from vitcli.datasets import read_dataset
 from vitcli.errors import UsageError
 from vitcli.images.exclusion import Globs
-from vitcli.output.evaluation import ClassScore, Evaluation, Failure, Mistake
+from vitcli.images.labelled import read_dataset
 from vitcli.progress import SILENT, Progress
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    index: int
+    label: str
+    support: int
+    precision: float
+    recall: float
+    f1: float
+
+
+@dataclass(frozen=True)
+class Mistake:
+    path: str
+    label: str
+    predicted: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Failure:
+    path: str
+    error: str
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    data: str
+    evaluated: int
+    failed: int
+    top1: float
+    top5: float
+    classes: list[ClassScore]
+    """Those that occur in the data or were predicted, by index."""
+    confusion: list[list[int]]
+    """A row for each true class and a column for each predicted one, as in `classes`."""
+    mistakes: list[Mistake]
+    """Most confident first."""
+    failures: list[Failure]
+    skipped_classes: dict[str, int]
+    passed_over: dict[str, int]
+
+    def summary(self) -> str:
+        text = f"Top-1 {self.top1:.2%}, top-5 {self.top5:.2%} on {self.evaluated} pictures. "
+        text += f"{self.failed} failed and are not counted."
+        if self.skipped_classes:
+            skipped = ", ".join(f"{name} ({count})" for name, count in self.skipped_classes.items())
+            text += f" Left out as unknown to the model: {skipped}."
+        return text
+
+    def confusions(self) -> list[tuple[int, str, str]]:
+        """Count, true label and predicted label of each kind of mistake, commonest first."""
+        cells = [
+            (count, self.classes[row].label, self.classes[column].label)
+            for row, counts in enumerate(self.confusion)
+            for column, count in enumerate(counts)
+            if count and row != column
+        ]
+        return sorted(cells, key=lambda cell: -cell[0])
 
 
 def evaluate(
@@ -62,7 +123,7 @@ def evaluate(
         true[truth] += count
         predicted[guess] += count
     return Evaluation(
-        model=classifier.checkpoint.name,
+        model=classifier.model.checkpoint.name,
         data=dataset.name,
         evaluated=pairs.total(),
         failed=len(failures),

@@ -3,13 +3,16 @@
 After Chefer et al., "Generic Attention-model Explainability" (2021).
 """
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from vitcli.checkpoints.matching import ClassMatcher
+from vitcli.classes.matching import ClassMatcher
+from vitcli.classes.scores import Prediction
 from vitcli.classifier import Classifier
-from vitcli.cores import limit_torch_threads
+from vitcli.engines.cores import limit_torch_threads
 from vitcli.engines.devices import resolve_device
 from vitcli.engines.eager import true_float32
 from vitcli.engines.gpu import reporting_full_gpu, turn_on
@@ -17,24 +20,36 @@ from vitcli.engines.network import Network
 from vitcli.errors import ImageError, UsageError
 from vitcli.images.discovery import Discovery, Input
 from vitcli.model.forward import forward, normalise_pixels
-from vitcli.output.heat_map import Explanation
-from vitcli.results import Result
 from vitcli.spec import Pooling, Precision
+from vitcli.vectors import Array
 
 CLASSES_SHOWN = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    path: str
+    pixels: Array
+    """(H, W, C), as the model saw the picture."""
+    heat: Array
+    """One value for each patch, (rows, columns). Only their ratios mean anything."""
+    patch: int
+    target: Prediction
+    best: list[Prediction]
 
 
 class Explainer:
     def __init__(self, classifier: Classifier, target: str | int | None = None) -> None:
         """`target` is a class's name or index; without it, each picture's best class."""
         classifier.require_head()
-        if not classifier.spec.architecture.encoder.depth:
-            raise UsageError(f"{classifier.checkpoint.name}: has no blocks, so no patch matters.")
+        self.model = model = classifier.model
+        if not model.spec.architecture.encoder.depth:
+            raise UsageError(f"{model.checkpoint.name}: has no blocks, so no patch matters.")
         self.classifier, self.target = classifier, _index_of(target, classifier.labels)
-        self.device = resolve_device(classifier.options.device)
-        limit_torch_threads(classifier.options.threads)
-        with turn_on(self.device), reporting_full_gpu(classifier.checkpoint.name):
-            self.network = Network(classifier.checkpoint, Precision.FLOAT32, self.device, True)
+        self.device = resolve_device(model.options.device)
+        limit_torch_threads(model.options.threads)
+        with turn_on(self.device), reporting_full_gpu(model.checkpoint.name):
+            self.network = Network(model.checkpoint, Precision.FLOAT32, self.device)
 
     def explain(self, picture: Input) -> Explanation:
         """An optimised model is explained without merging. Raises ImageError if unreadable."""
@@ -42,10 +57,10 @@ class Explainer:
             return self._explain(picture)
 
     def _explain(self, picture: Input) -> Explanation:
-        source, spec = next(Discovery().sources(picture)), self.classifier.spec
+        source, spec = next(Discovery().sources(picture)), self.model.spec
         if source.row is not None:
             raise ImageError("is a tensor, which cannot be drawn. Give a picture.")
-        pixels = self.classifier.loader.load(source)
+        pixels = self.model.loader.load(source)
         batch = torch.tensor(pixels[None], device=self.device)
         maps: list[Tensor] = []
         with torch.enable_grad(), true_float32():
@@ -54,9 +69,8 @@ class Explainer:
                 images, self.network.weights, spec.architecture, watch=maps.append
             )
             if head := self.classifier.text_head:
-                logits = (
-                    embedding / embedding.norm() @ embedding.new_tensor(head.weight).T + head.bias
-                )
+                in_torch = replace(head, weight=embedding.new_tensor(head.weight))
+                logits = in_torch.logits(embedding[0], torch.einsum)[None]
             if not logits.isfinite().all():
                 raise ImageError("gives a result that is NaN or infinite. Check the weights.")
             target = int(logits.argmax()) if self.target is None else self.target
@@ -68,8 +82,7 @@ class Explainer:
         if spec.architecture.pooling == Pooling.ATTENTION:  # the pool sees only patches
             flows[-1] = torch.nn.functional.pad(flows[-1], (prefix, 0))
         heat = torch.stack([flow.sum(0) for flow in flows]).sum(0)[prefix:]
-        result = Result(source, logits[0].detach().cpu().numpy(), classes=self.classifier.classes)
-        ranked = result.top(len(self.classifier.labels))
+        ranked = self.classifier.classes.top(logits[0].detach().cpu().numpy(), logits.shape[1])
         chosen = next(prediction for prediction in ranked if prediction.index == target)
         grid = np.asarray(heat.reshape(spec.grid).cpu())
         return Explanation(

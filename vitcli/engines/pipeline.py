@@ -1,5 +1,6 @@
 """The way of every picture: decode, preprocess, engine, in input order and bounded memory."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,10 +10,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from vitcli.engines import Engine, Outputs
+from vitcli.engines.engine import Engine, Outputs
 from vitcli.errors import ImageError
-from vitcli.images.preprocessing import Loader, Pixels
+from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import PAUSE, Source, identified, is_url
+from vitcli.vectors import Array
 
 T = TypeVar("T")
 
@@ -20,9 +22,12 @@ T = TypeVar("T")
 REMOTE_WORKERS_PER_THREAD = 8
 # Pictures in memory wait at full size, so few of them are taken ahead.
 MAX_BATCH_PIXELS = 16_000_000
+NOT_FINITE = "gives a result that is NaN or infinite. Check its values and --dtype."
 
 Row = tuple[Source, Outputs | str]
 """An input with its row of each output, or with the reason that it has none."""
+
+log = logging.getLogger(__name__)
 
 
 def run_pipeline(sources: Iterable[Source], loader: Loader, engine: Engine) -> Iterator[Row]:
@@ -30,7 +35,7 @@ def run_pipeline(sources: Iterable[Source], loader: Loader, engine: Engine) -> I
 
     def process(batch: list[Source]) -> list[Row]:
         answers: dict[int, Outputs | str] = {}
-        by_kind: dict[bool, dict[int, Pixels]] = {}
+        by_kind: dict[bool, dict[int, Array]] = {}
         for index, source in enumerate(batch):
             try:
                 if loader.identifies:
@@ -45,13 +50,30 @@ def run_pipeline(sources: Iterable[Source], loader: Loader, engine: Engine) -> I
             finite = np.asarray(np.isfinite(logits).all(1) & np.isfinite(embeddings).all(1))
             for row, index in enumerate(loaded):
                 answers[index] = (
-                    Outputs(logits[row], embeddings[row])
-                    if finite[row]
-                    else "gives a result that is NaN or infinite. Check its values and --dtype."
+                    Outputs(logits[row], embeddings[row]) if finite[row] else NOT_FINITE
                 )
         return [(source, answers[index]) for index, source in enumerate(batch)]
 
     return map_batches(process, sources, engine.batch_size, engine.workers)
+
+
+def map_readable(
+    work: Callable[[Source], T], sources: Iterable[Source], workers: int
+) -> Iterator[T | None]:
+    """For jobs that go on without an unreadable picture: it is reported, and gives None."""
+
+    def attempt(source: Source) -> T | None:
+        try:
+            return work(source)
+        except ImageError as error:
+            report_skipped(source, error)
+            return None
+
+    return map_batches(lambda batch: list(map(attempt, batch)), sources, 16, workers)
+
+
+def report_skipped(source: Source, cause: object) -> None:
+    log.warning("Skipped %s: %s", source.name, cause)
 
 
 def map_batches(

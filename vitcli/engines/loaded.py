@@ -1,0 +1,41 @@
+"""The one loaded model that the Python API and every job share."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from vitcli.checkpoints import Checkpoint
+from vitcli.engines.choosing import open_engine
+from vitcli.engines.engine import Engine, EngineOptions
+from vitcli.engines.pipeline import Row, run_pipeline
+from vitcli.images.preprocessing import Loader
+from vitcli.images.sources import Source
+from vitcli.spec import DEFAULT_PROMPT, ModelSpec
+from vitcli.storage.cache import key_of
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    checkpoint: Checkpoint
+    loader: Loader
+    options: EngineOptions
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.checkpoint.spec
+
+    @cached_property
+    def engine(self) -> Engine:
+        return open_engine(self.checkpoint, self.options)
+
+    def rows(self, sources: Iterable[Source]) -> Iterator[Row]:
+        return run_pipeline(sources, self.loader, self.engine)
+
+    def fingerprint(
+        self, prompts: Iterable[str] = (DEFAULT_PROMPT,), words: Iterable[str] = ()
+    ) -> str:
+        """Differs between models whose answers differ by more than rounding."""
+        if not self.checkpoint.files:  # one that is yet to be trained
+            return key_of(self.spec)
+        settings = self.options.precision, self.loader.fast_decode, list(prompts), list(words)
+        return key_of(self.checkpoint.fingerprint, settings)
