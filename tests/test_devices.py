@@ -19,7 +19,7 @@ from vitcli.errors import UsageError
 from vitcli.explain import job as explain
 from vitcli.model.layers import round_to_bytes
 from vitcli.spec import Precision
-from vitcli.training import job
+from vitcli.training import run as job
 
 PIXELS = np.zeros((4, 16, 16, 3), "u1")
 MPS_FULL = RuntimeError("MPS backend out of memory (MPS allocated: 9.06 GB)")
@@ -122,7 +122,7 @@ def test_mps_rounds_alike_without_the_kernel(monkeypatch):
 def test_traced_graph_keeps_its_quantisation():
     checkpoint = open_checkpoint(ROOT / "tests" / "stored" / "optimised.safetensors")
     example = np.zeros((1, *checkpoint.spec.preprocessing.size, 3), "u1")
-    graph = trace(Network(checkpoint, Precision.FLOAT32, "cpu"), example, (), False)
+    graph = trace(Network(checkpoint, Precision.FLOAT32, "cpu"), example, ())
     assert "FakeQuantize" in {operation.get_type_name() for operation in graph.get_ops()}
 
 

@@ -76,7 +76,7 @@ def test_never_overwrites_and_copies_where_links_fail(cli, model, photos, tmp_pa
 
 def test_label_cannot_leave_the_folder(cli, photos, tmp_path):
     model = FiveTensorModel(
-        tmp_path / "m.safetensors", {"num_heads": "2", "labels": '["../../up"]'}, classes=1
+        tmp_path / "m.safetensors", {"num_heads": "2", "labels": '["../../up", "/up"]'}, classes=2
     )
     cli("classify", photos[0], "-w", model, "--sort-into", tmp_path / "x" / "sorted").ok()
     assert len(list((tmp_path / "x" / "sorted").glob("*/*"))) == 6

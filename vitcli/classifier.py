@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from vitcli.spec import DEFAULT_MAX_PIXELS, DEFAULT_PROMPT, Precision
 from vitcli.vectors import unit_length
 
 Names = Sequence[str] | os.PathLike[str]
-Finish = Callable[[Source, Outputs], Result]
+Finish = Callable[[Result, Outputs], None]
 Runner = Callable[[LoadedModel, Iterable[Source]], Iterator[Row]]
 
 
@@ -67,7 +66,7 @@ class Classifier:
         self._runner = runner or LoadedModel.rows
 
         self.text_head, self._prompts = None, _as_tuple(prompts or DEFAULT_PROMPT)
-        self.classes = Classes(spec.class_names, spec.scoring)
+        self.classes = Classes.of(spec)
         if classes:
             names = _read_names(classes)
             self.text_head = text_head(checkpoint, names, self._prompts)
@@ -77,14 +76,14 @@ class Classifier:
         self._words = self.classes.names if classes else ()
         if labels is not None:
             self.require_head()
-            names = _read_names(labels)
+            names = self.classes.named(_read_names(labels)).names
             if len(names) != len(self.labels):
                 where = labels if isinstance(labels, str | os.PathLike) else "labels"
                 raise UsageError(
                     f"{where}: has {len(names)} names, but the model has {len(self.labels)} "
                     "classes. Give one name for each, in order."
                 )
-            self.classes = replace(self.classes, names=names)
+            self.classes = self.classes.named(names)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -107,10 +106,9 @@ class Classifier:
             )
         novelty = Novelty(region) if region else None
 
-        def finish(source: Source, row: Outputs) -> Result:
-            logits = self.text_head.logits(row.embeddings) if self.text_head else row.logits
-            unknown = novelty.is_unknown(row.embeddings) if novelty else None
-            return Result(source, logits, unknown=unknown, classes=self.classes)
+        def finish(result: Result, row: Outputs) -> None:
+            result.logits = self.text_head.logits(row.embeddings) if self.text_head else row.logits
+            result.unknown = novelty.is_unknown(row.embeddings) if novelty else None
 
         return self._results(inputs, exclude, finish)
 
@@ -119,9 +117,8 @@ class Classifier:
     ) -> Iterator[Result]:
         """As `classify`, with the embedding that the checkpoint's head reads."""
 
-        def finish(source: Source, row: Outputs) -> Result:
-            embedding = unit_length(row.embeddings) if normalize else row.embeddings
-            return Result(source, embedding=embedding)
+        def finish(result: Result, row: Outputs) -> None:
+            result.embedding = unit_length(row.embeddings) if normalize else row.embeddings
 
         return self._results(inputs, exclude, finish)
 
@@ -141,9 +138,12 @@ class Classifier:
 
         def results() -> Iterator[Result]:
             for source, row in rows:
-                if source.image is not None:  # a kept result must not keep the picture
-                    source = Source(source.path)
-                yield Result(source, error=row) if isinstance(row, str) else finish(source, row)
+                if source.held_bytes:  # a kept result must not keep the picture
+                    source = Source(source.path, source.row, identity=source.identity)
+                result = Result(source, self.classes, error=row if isinstance(row, str) else None)
+                if not isinstance(row, str):
+                    finish(result, row)
+                yield result
 
         return results()
 

@@ -16,7 +16,7 @@ DEFAULT_SAMPLE = 1000
 DEFAULT_PROMPT = "This is a photo of {}."
 # Users' unfinished work holds digests of records. A field that is added to one is named here, and
 # counts in a digest only where it is set.
-LATER_FIELDS = frozenset({"white_level"})
+LATER_FIELDS = frozenset({"white_level", "thresholds", "trained_on"})
 
 
 class Activation(StrEnum):
@@ -162,6 +162,10 @@ class ModelSpec:
     known: KnownRegion | None = None
     history: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What `train` and `optimize` did and measured."""
+    thresholds: tuple[float, ...] = ()
+    """The score from which each label of a multi-label head applies; without them, a half."""
+    trained_on: bytes = b""
+    """The start of the digest of each training picture."""
 
     @property
     def grid(self) -> Size:
@@ -171,11 +175,6 @@ class ModelSpec:
     @property
     def num_patches(self) -> int:
         return self.grid[0] * self.grid[1]
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        """The labels, or each class's index as text where the model has none."""
-        return self.labels or tuple(map(str, range(self.num_classes)))
 
 
 @dataclass(frozen=True)
@@ -190,3 +189,5 @@ class Overrides:
     resize: Resize | None = None
     resample: Resample | None = None
     white_level: WhiteLevel | None = None
+    scoring: Scoring | None = None
+    base: str | None = None

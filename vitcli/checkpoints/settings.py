@@ -7,7 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from vitcli.errors import UsageError
-from vitcli.spec import Architecture, Overrides, Preprocessing, Resample, Resize, Size, WhiteLevel
+from vitcli.spec import (
+    Architecture,
+    Overrides,
+    Preprocessing,
+    Resample,
+    Resize,
+    Scoring,
+    Size,
+    WhiteLevel,
+)
 
 MAX_SIDE = 8192
 MAX_PATCHES = 16384
@@ -56,6 +65,8 @@ def parse_overrides(**given: object) -> Overrides:
         "resize": Resize,
         "resample": Resample,
         "white_level": parse_white_level,
+        "scoring": Scoring,
+        "base": str,
     }
     parsed = {}
     for setting, value in given.items():

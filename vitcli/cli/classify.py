@@ -78,7 +78,8 @@ def classify(
         labels, sort_by = run.classifier.labels, sorting.sort_by or SortBy.COPY
         sorter = Sorter(folder, labels, sort_by, min_score, dry_run) if folder else None
         extras = ("unknown",) * reject_unknown + ("destination",) * bool(sorter)
-        layout = Layout("logits", len(labels), top_k=top_k, extras=extras)
+        length = len(labels) if top_k else run.classifier.classes.outputs
+        layout = Layout("logits", length, top_k=top_k, extras=extras)
 
         def results(sources: Iterable[Source]) -> Iterator[Result]:
             classified = run.classifier.classify(sources, reject_unknown=reject_unknown)

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from vitcli.output.formats import Format
-from vitcli.spec import DEFAULT_MAX_PIXELS, DEFAULT_PROMPT, Precision, Resample, Resize
+from vitcli.spec import DEFAULT_MAX_PIXELS, DEFAULT_PROMPT, Precision, Resample, Resize, Scoring
 
 
 class Summary(StrEnum):
@@ -48,6 +48,13 @@ class DataOptions:
         Path, Argument(metavar="DATA", help="Class folders, or a CSV or JSON of path and label.")
     ]
     exclude: Exclude = None
+    path_column: Annotated[str | None, Option(metavar="NAME", help="A list's column of paths.")] = (
+        None
+    )
+    label_column: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Its column of labels. Repeat it for several."),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,16 @@ class OverrideOptions:
     resample: Annotated[Resample | None, Option(help="Filter for resizing.")] = None
     white_level: Annotated[
         str | None, Option(metavar="N|max", help="The value of white in pictures of over 8 bits.")
+    ] = None
+    scoring: Annotated[
+        Scoring | None, Option(help="What the logits mean, if the file does not say.")
+    ] = None
+    base: Annotated[
+        str | None,
+        Option(
+            metavar="WEIGHTS",
+            help="The model that an adapter or a bare state dict was trained from.",
+        ),
     ] = None
 
 

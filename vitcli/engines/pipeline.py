@@ -21,7 +21,7 @@ T = TypeVar("T")
 # A worker that waits for an object store leaves its core idle.
 REMOTE_WORKERS_PER_THREAD = 8
 # Pictures in memory wait at full size, so few of them are taken ahead.
-MAX_BATCH_PIXELS = 16_000_000
+MAX_BATCH_BYTES = 64_000_000
 NOT_FINITE = "gives a result that is NaN or infinite. Check its values and --dtype."
 
 Row = tuple[Source, Outputs | str]
@@ -42,7 +42,7 @@ def run_pipeline(sources: Iterable[Source], loader: Loader, engine: Engine) -> I
                     source = identified(source)
                     batch[index] = replace(source, content=None)
                 pixels = loader.load(source)
-                by_kind.setdefault(source.row is None, {})[index] = pixels
+                by_kind.setdefault(source.is_tensor, {})[index] = pixels
             except ImageError as error:
                 answers[index] = str(error)
         for loaded in by_kind.values():
@@ -105,14 +105,14 @@ def _batches(sources: Iterable[Source], size: int, workers: int) -> Iterator[lis
     An empty one stands for a pause or the end.
     """
     batch: list[Source] = []
-    taken = held_pixels = 0
+    taken = held_bytes = 0
     for source in chain(sources, [PAUSE]):
         if source is not PAUSE:
             batch.append(source)
-            held_pixels += source.image.width * source.image.height if source.image else 0
-        is_full = len(batch) >= min(size, 1 + taken // workers) or held_pixels > MAX_BATCH_PIXELS
+            held_bytes += source.held_bytes
+        is_full = len(batch) >= min(size, 1 + taken // workers) or held_bytes > MAX_BATCH_BYTES
         if batch and (is_full or source is PAUSE):
             yield batch
-            batch, taken, held_pixels = [], taken + len(batch), 0
+            batch, taken, held_bytes = [], taken + len(batch), 0
         if source is PAUSE:
             yield []

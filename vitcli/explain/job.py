@@ -58,10 +58,11 @@ class Explainer:
 
     def _explain(self, picture: Input) -> Explanation:
         source, spec = next(Discovery().sources(picture)), self.model.spec
-        if source.row is not None:
+        if source.is_tensor:
             raise ImageError("is a tensor, which cannot be drawn. Give a picture.")
         pixels = self.model.loader.load(source)
         batch = torch.tensor(pixels[None], device=self.device)
+        classes = self.classifier.classes
         maps: list[Tensor] = []
         with torch.enable_grad(), true_float32():
             images = normalise_pixels(batch, spec.preprocessing, torch.float32).requires_grad_()
@@ -73,8 +74,9 @@ class Explainer:
                 logits = in_torch.logits(embedding[0], torch.einsum)[None]
             if not logits.isfinite().all():
                 raise ImageError("gives a result that is NaN or infinite. Check the weights.")
-            target = int(logits.argmax()) if self.target is None else self.target
-            gradients = torch.autograd.grad(logits[0, target], maps)
+            signed = torch.cat([-logits, logits], 1) if classes.is_binary else logits
+            target = int(signed.argmax()) if self.target is None else self.target
+            gradients = torch.autograd.grad(signed[0, target], maps)
         flows = [
             (a * g).detach().clamp(min=0).mean(1)[0] for a, g in zip(maps, gradients, strict=True)
         ]
@@ -82,7 +84,7 @@ class Explainer:
         if spec.architecture.pooling == Pooling.ATTENTION:  # the pool sees only patches
             flows[-1] = torch.nn.functional.pad(flows[-1], (prefix, 0))
         heat = torch.stack([flow.sum(0) for flow in flows]).sum(0)[prefix:]
-        ranked = self.classifier.classes.top(logits[0].detach().cpu().numpy(), logits.shape[1])
+        ranked = classes.top(logits[0].detach().cpu().numpy(), len(classes.names))
         chosen = next(prediction for prediction in ranked if prediction.index == target)
         grid = np.asarray(heat.reshape(spec.grid).cpu())
         return Explanation(

@@ -26,11 +26,17 @@ def rows_of(path: str) -> Iterator[Source]:
 
 
 def read_row(source: Source, expected: Shape) -> NDArray[np.floating]:
+    if source.values is not None:
+        return _usable(source.values, (1, *source.values.shape), expected)
     try:
         shape, values = _read(source.path, source.row)
     finally:
         if _stamp(source.path) != source.identity.stamp:
             raise ImageError("has changed since the run opened it. Run again once it is whole.")
+    return _usable(values, shape, expected)
+
+
+def _usable(values: NDArray[np.floating], shape: Shape, expected: Shape) -> NDArray[np.floating]:
     if shape[1:] != expected:
         raise ImageError(
             f"has shape {shape}, but the model takes (N, {', '.join(map(str, expected))}). "

@@ -5,8 +5,7 @@ import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from io import BufferedIOBase
-
-from PIL import Image
+from typing import cast
 
 from vitcli.errors import ImageError, UsageError
 from vitcli.images import remote
@@ -19,10 +18,11 @@ from vitcli.images.formats import (
     SIGNATURE_BYTES,
     format_of,
 )
+from vitcli.images.memory import InMemory, is_in_memory, sources_in_memory
 from vitcli.images.sources import PAUSE, Source, describe, is_url
 from vitcli.storage.identity import Identity
 
-Input = str | os.PathLike[str] | Image.Image | Source
+Input = str | os.PathLike[str] | Source | InMemory
 
 MAX_PATH_BYTES = 1 << 16
 # Enough for a command line, and no growing set for a list of millions.
@@ -42,13 +42,12 @@ class Discovery:
         self._named: set[str] = set()
 
     def sources(self, inputs: Input | Iterable[Input]) -> Iterator[Source]:
-        if isinstance(inputs, str | os.PathLike | Image.Image | Source):
-            inputs = [inputs]
-        for index, given in enumerate(inputs):
+        is_single = isinstance(inputs, str | os.PathLike | Source) or is_in_memory(inputs)
+        for index, given in enumerate([inputs] if is_single else cast(Iterable[Input], inputs)):
             if isinstance(given, Source):
                 yield given
-            elif isinstance(given, Image.Image):
-                yield _snapshot(given, index)
+            elif not isinstance(given, str | os.PathLike):
+                yield from sources_in_memory(given, index)
             elif reason := self.exclusion.of_input(path := os.fsdecode(given)):
                 self.passed_over[reason] += 1
             elif is_url(path := str(path)):  # no longer `Listed`, which encoders do not know
@@ -221,12 +220,3 @@ def _unreadable_folder(path: str, error: OSError) -> Source:
     return Source(
         path, error=f"cannot be listed: {describe(error)}. Check the path and its rights."
     )
-
-
-def _snapshot(image: Image.Image, index: int) -> Source:
-    """Copy now: the caller may close the picture, or seek to another frame, before its turn."""
-    name = os.fsdecode(getattr(image, "filename", "") or f"<image {index}>")
-    try:
-        return Source(name, image=image.copy())
-    except (OSError, ValueError) as error:
-        return Source(name, error=f"cannot be decoded: {describe(error)}. Open it again.")

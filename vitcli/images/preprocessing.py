@@ -31,7 +31,7 @@ class Loader:
     def load(self, source: Source) -> Array:
         """uint8 (H, W, C) from a picture, or floats (C, H, W) from a tensor batch."""
         preprocessing, channels = self.spec.preprocessing, self.spec.architecture.channels
-        if source.row is not None:
+        if source.is_tensor:
             return read_row(source, (channels, *preprocessing.size))
         if channels not in MODES and source.error is None:
             raise ImageError(f"cannot fill the model's {channels} channels. Use a .npy batch.")

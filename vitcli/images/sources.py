@@ -20,6 +20,8 @@ from vitcli.storage.outputs import is_stream
 if TYPE_CHECKING:
     from PIL import Image
 
+    from vitcli.vectors import Array
+
 MAX_PIPED_BYTES = 1 << 30
 READ_WHOLE_UP_TO = 1 << 20
 DIGEST_LENGTH = 32
@@ -39,11 +41,23 @@ class Source:
     """As far as it is known: listings give a stamp, and `identified` the rest."""
     content: bytes | None = None
     """The file's bytes, where they have been read already."""
+    values: Array | None = None
+    """A tensor in memory, (C, H, W)."""
 
     @property
     def name(self) -> str:
         """The `path` of its record."""
         return self.path if self.row is None else f"{self.path}[{self.row}]"
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.values is not None or (self.row is not None and self.image is None)
+
+    @property
+    def held_bytes(self) -> int:
+        """How much memory it takes while it waits."""
+        pixels = self.image.width * self.image.height if self.image else 0
+        return 4 * pixels + len(self.content or b"") + getattr(self.values, "nbytes", 0)
 
     def open(self) -> BinaryIO:
         return open_bytes(self.path) if self.content is None else io.BytesIO(self.content)
@@ -95,7 +109,7 @@ def open_bytes(path: str) -> BinaryIO:
 
 def identified(source: Source) -> Source:
     """With its identity, taken before decoding so that it is never newer than the answer."""
-    if source.error is not None or source.image is not None or source.row is not None:
+    if source.error is not None or source.image is not None or source.is_tensor:
         return source
     stamp = current_stamp(source)
     with source.open() as stream:

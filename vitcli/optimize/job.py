@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from vitcli.checkpoints.native import save_native
+from vitcli.classes.scores import Classes
 from vitcli.classifier import Classifier
 from vitcli.engines import Outputs
 from vitcli.engines.cores import limit_torch_threads
@@ -116,7 +117,7 @@ def optimize(
                 spec,
                 stages=plan.stages,
                 precision=Precision.FLOAT32,
-                labels=spec.labels if labels == spec.class_names else labels,
+                labels=spec.labels if labels == Classes.of(spec).names else labels,
                 history=spec.history | {"optimization": report},
             )
             save_native(output, final, tensors, checkpoint.text)

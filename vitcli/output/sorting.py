@@ -10,7 +10,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -72,7 +72,8 @@ class Sorter:
         folder = self.folder / (UNSURE if is_unsure else self.class_folders[best.index])
         try:
             with writing(folder):
-                return replace(result, destination=str(self._place(path, folder)))
+                result.destination = str(self._place(path, folder))
+            return result
         except ImageError as error:
             return Result(result.source, error=str(error))
 
