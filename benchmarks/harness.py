@@ -1,5 +1,6 @@
 """Timing whole processes side by side, and the inputs that they are timed on."""
 
+import hashlib
 import json
 import os
 import statistics
@@ -36,6 +37,7 @@ class Timing:
     seconds: float
     megabytes: float
     output: Path
+    notes: str = ""
 
     def vectors(self):
         records = map(json.loads, self.output.read_bytes().splitlines())
@@ -52,7 +54,43 @@ def timed(command):
         if done.returncode:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-3000:]}")
         seconds, peak = map(float, note.read().split())
-    return Timing(seconds, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024), output)
+    return Timing(
+        seconds, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024), output, done.stderr
+    )
+
+
+def _name_for(*parts):
+    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:12]
+
+
+def remembered(command):
+    """A reference run on a folder, which is made once. Delete work/references to time it again."""
+    files = sorted(path.resolve() for path in command[-1].iterdir())
+    output = WORK / "references" / _name_for(*command[1:], *files)
+    if not output.exists():
+        output.parent.mkdir(exist_ok=True)
+        run = timed(command)
+        output.with_suffix(".seconds").write_text(str(run.seconds))
+        run.output.rename(output)
+    return Timing(float(output.with_suffix(".seconds").read_text()), 0, output)
+
+
+def optimised_file(model, tuning, *flags):
+    """Made again whenever the optimiser, or what it measures with, has changed."""
+    package = HERE.parent / "vitcli"
+    code = sorted(
+        p for part in ("optimize", "engines", "model") for p in package.glob(f"{part}/*.py")
+    )
+    path = (
+        WORK / f"fast-{_name_for(model, *tuning, *flags, *map(Path.read_text, code))}.safetensors"
+    )
+    if not path.exists():
+        run = timed(
+            [*VITCLI, "optimize", linked("tuning", tuning), "-w", model, "-o", path, *flags]
+        )
+        report = f"optimize {model}: {run.seconds:.0f} s, {run.megabytes:.0f} MB"
+        print(report, run.output.read_text(), sep="\n", file=sys.stderr, flush=True)
+    return path
 
 
 def compare(title, commands, inputs, rounds=1, reference=None, warm_with=None):

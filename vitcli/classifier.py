@@ -7,11 +7,13 @@ from typing import Any
 
 from vitcli.checkpoints import Weights, open_checkpoint
 from vitcli.checkpoints.settings import parse_overrides
+from vitcli.classes.decisions import Closeness, decision_for
 from vitcli.classes.labels import read_labels
 from vitcli.classes.novelty import Novelty
 from vitcli.classes.scores import Classes
 from vitcli.classes.words import text_head
 from vitcli.engines import EngineOptions, LoadedModel, Outputs
+from vitcli.engines.monitor import Checks, Decision
 from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError, WeightsError
 from vitcli.images.discovery import Discovery, Input
@@ -24,7 +26,7 @@ from vitcli.vectors import unit_length
 
 Names = Sequence[str] | os.PathLike[str]
 Finish = Callable[[Result, Outputs], None]
-Runner = Callable[[LoadedModel, Iterable[Source]], Iterator[Row]]
+Runner = Callable[[LoadedModel, Iterable[Source], Checks | None], Iterator[Row]]
 
 
 class Classifier:
@@ -64,6 +66,8 @@ class Classifier:
             checkpoint, Loader(spec, max_pixels, fast_decode, identify), options
         )
         self._runner = runner or LoadedModel.rows
+        self.checks: Checks | None = None
+        """Of an optimised model's latest run."""
 
         self.text_head, self._prompts = None, _as_tuple(prompts or DEFAULT_PROMPT)
         self.classes = Classes.of(spec)
@@ -94,7 +98,12 @@ class Classifier:
         return self.model.fingerprint(self._prompts, self._words)
 
     def classify(
-        self, inputs: Input | Iterable[Input], *, reject_unknown: bool = False, exclude: Globs = ()
+        self,
+        inputs: Input | Iterable[Input],
+        *,
+        reject_unknown: bool = False,
+        min_score: float | None = None,
+        exclude: Globs = (),
     ) -> Iterator[Result]:
         """One result for each picture, in input order. Inputs are read a few batches ahead."""
         self.require_head()
@@ -106,11 +115,26 @@ class Classifier:
             )
         novelty = Novelty(region) if region else None
 
+        head, promise = self.text_head, self.model.spec.promise
+
+        def logits(row: Outputs) -> Any:
+            return head.logits(row.embeddings) if head else row.logits
+
         def finish(result: Result, row: Outputs) -> None:
-            result.logits = self.text_head.logits(row.embeddings) if self.text_head else row.logits
+            result.logits = logits(row)
             result.unknown = novelty.is_unknown(row.embeddings) if novelty else None
 
-        return self._results(inputs, exclude, finish)
+        known = (
+            (lambda row: novelty.similarity(row.embeddings) - novelty.min_similarity)
+            if novelty
+            else None
+        )
+        decision = (
+            decision_for(promise, self.classes, logits, min_score, known, bool(head))
+            if promise
+            else None
+        )
+        return self._results(inputs, exclude, finish, decision)
 
     def embed(
         self, inputs: Input | Iterable[Input], *, normalize: bool = False, exclude: Globs = ()
@@ -120,7 +144,10 @@ class Classifier:
         def finish(result: Result, row: Outputs) -> None:
             result.embedding = unit_length(row.embeddings) if normalize else row.embeddings
 
-        return self._results(inputs, exclude, finish)
+        promise = self.model.spec.promise
+        return self._results(
+            inputs, exclude, finish, Closeness(1 - promise.agreement) if promise else None
+        )
 
     def require_head(self) -> None:
         if not self.labels:
@@ -132,15 +159,20 @@ class Classifier:
             )
 
     def _results(
-        self, inputs: Input | Iterable[Input], exclude: Globs, finish: Finish
+        self,
+        inputs: Input | Iterable[Input],
+        exclude: Globs,
+        finish: Finish,
+        decision: Decision | None,
     ) -> Iterator[Result]:
-        rows = self._runner(self.model, Discovery(exclude=exclude).sources(inputs))
+        self.checks = Checks.begin(decision, self.model.spec.stages) if decision else None
+        rows = self._runner(self.model, Discovery(exclude=exclude).sources(inputs), self.checks)
 
         def results() -> Iterator[Result]:
             for source, row in rows:
-                if source.held_bytes:  # a kept result must not keep the picture
-                    source = Source(source.path, source.row, identity=source.identity)
-                result = Result(source, self.classes, error=row if isinstance(row, str) else None)
+                result = Result(
+                    source.emptied(), self.classes, error=row if isinstance(row, str) else None
+                )
                 if not isinstance(row, str):
                     finish(result, row)
                 yield result

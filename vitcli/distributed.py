@@ -13,6 +13,7 @@ from unittest import mock
 
 from vitcli.checkpoints import open_checkpoint
 from vitcli.engines import EngineOptions, LoadedModel, Outputs
+from vitcli.engines.monitor import Checks, Decision
 from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError, VitcliError
 from vitcli.images.preprocessing import Loader
@@ -65,14 +66,18 @@ class Worker:
             raise UsageError(f"{job.weights}: differs between machines. Copy it to each.")
         return LoadedModel(checkpoint, job.loader, job.options)
 
-    def answers(self, sources: list[Source]) -> bytes:
+    def answers(self, sources: list[Source], decision: Decision | None) -> bytes:
+        """With an optimised model, each chunk is checked as a run of its own."""
+        checks = Checks.begin(decision, self.model.spec.stages) if decision else None
         folder = self.job.working_folder
         reachable = (
             s if is_url(s.path) else replace(s, path=os.path.join(folder, s.path)) for s in sources
         )
-        rows = self.model.rows(reachable)
+        rows = self.model.rows(reachable, checks)
         # Arrays that Ray itself carries are read-only, and pin its store while they are kept.
-        return pickle.dumps([(source.identity, answer) for source, answer in rows])
+        answers = [(source.identity, answer) for source, answer in rows]
+        counts = checks and (checks.answered, checks.spot_checks, checks.expected_loss)
+        return pickle.dumps((answers, counts))
 
 
 class Chunk(NamedTuple):
@@ -88,8 +93,10 @@ class Chunk(NamedTuple):
 class Pool:
     """Workers with one chunk each at a time, so that a death points at its pictures."""
 
-    def __init__(self, ray: Any, job: Job, count: int, resources: dict[str, int]) -> None:
-        self._ray, self._job, self._count = ray, job, count
+    def __init__(
+        self, ray: Any, job: Job, count: int, resources: dict[str, int], checks: Checks | None
+    ) -> None:
+        self._ray, self._job, self._count, self._checks = ray, job, count, checks
         self._worker_class = ray.remote(**resources)(Worker)
         self._idle: list[Any] = []
         self._busy: dict[Any, tuple[Any, Chunk]] = {}
@@ -98,6 +105,8 @@ class Pool:
 
     def rows(self, work: list[Source]) -> Iterator[Row]:
         size = min(MAX_CHUNK, len(work) // (self._count * CHUNKS_PER_WORKER) + 1)
+        if self._checks:  # the records must not depend on the cluster
+            size = MAX_CHUNK
         waiting, written = Chunk(0, len(work)).cut(size), 0
         done: dict[int, list[Answer]] = {}
         while written < len(work):
@@ -122,14 +131,18 @@ class Pool:
         self._submit(self._worker_class.remote(self._job), Chunk(0, 0, deaths), [])
 
     def _submit(self, worker: Any, chunk: Chunk, sources: list[Source]) -> None:
-        self._busy[worker.answers.remote(sources)] = worker, chunk
+        decision = self._checks.decision if self._checks else None
+        self._busy[worker.answers.remote(sources, decision)] = worker, chunk
 
     def _collect(self, call: Any, waiting: list[Chunk], done: dict[int, list[Answer]]) -> None:
         worker, chunk = self._busy.pop(call)
         pictures, deaths, errors = chunk.stop - chunk.start, chunk.deaths + 1, self._ray.exceptions
         try:
-            if answers := pickle.loads(self._ray.get(call)):
+            answers, counts = pickle.loads(self._ray.get(call))
+            if answers:
                 done[chunk.start] = answers
+            if self._checks:
+                self._checks.add(*counts)
             self._idle.append(worker)
         except (errors.RayActorError, errors.OutOfMemoryError) as error:
             self._ray.kill(worker)
@@ -154,7 +167,9 @@ class RayRunner:
 
     address: str = "local"
 
-    def __call__(self, model: LoadedModel, sources: Iterable[Source]) -> Iterator[Row]:
+    def __call__(
+        self, model: LoadedModel, sources: Iterable[Source], checks: Checks | None = None
+    ) -> Iterator[Row]:
         work = [source for source in sources if source is not PAUSE]
         if not work:
             return
@@ -164,7 +179,7 @@ class RayRunner:
             name = os.path.abspath(name) if os.path.exists(name) else name
             identity = name, checkpoint.overrides, checkpoint.fingerprint
             job = Job(*identity, options, model.loader, os.getcwd())
-            with closing(Pool(ray, job, min(count, len(work)), resources)) as pool:
+            with closing(Pool(ray, job, min(count, len(work)), resources, checks)) as pool:
                 yield from pool.rows(work)
 
 

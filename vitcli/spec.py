@@ -12,11 +12,13 @@ WhiteLevel = float | Literal["max"]
 
 DEFAULT_MAX_PIXELS = 250_000_000
 DEFAULT_AGREEMENT = 0.97
-DEFAULT_SAMPLE = 1000
+DEFAULT_SAMPLE = 500
 DEFAULT_PROMPT = "This is a photo of {}."
 # Users' unfinished work holds digests of records. A field that is added to one is named here, and
 # counts in a digest only where it is set.
-LATER_FIELDS = frozenset({"white_level", "thresholds", "trained_on"})
+LATER_FIELDS = frozenset(
+    {"white_level", "thresholds", "trained_on", "cost", "errors", "form", "narrowed", "promise"}
+)
 
 
 class Activation(StrEnum):
@@ -121,13 +123,38 @@ class TextTower:
 
 
 @dataclass(frozen=True)
+class Form:
+    """How a stage is compiled. All forms compute the same, up to rounding."""
+
+    rows: int = 1
+    convolutions: bool = True
+    bfloat16: bool = False
+    """Between the int8 layers, where the CPU has it."""
+
+
+@dataclass(frozen=True)
 class Stage:
     """One try at a picture in an optimised model."""
 
     kept_patches: tuple[int, ...] = ()
     """How many patch tokens leave each block; empty for no merging."""
     min_margin: float = 0.0
-    """A picture whose two best logits are closer than this goes on to the next stage."""
+    """Format 1: a picture whose two best logits are closer than this goes on to the next stage."""
+    cost: float = 0.0
+    """The time for a picture, as a share of the exact model's."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """Their usual sizes on the tuning pictures, from which a run's own measurements start."""
+    form: Form | None = None
+    """Set on each int8 stage that is made from the exact weights; see `model.lossy`."""
+    narrowed: bool = False
+
+
+@dataclass(frozen=True)
+class Promise:
+    agreement: float
+    """The share of pictures that keep their decision, and the mean cosine of embeddings."""
+    mean_error: float = 0.0
+    """Of a regression's outputs."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +186,8 @@ class ModelSpec:
     text: TextTower | None = None
     stages: tuple[Stage, ...] = ()
     """Set by `optimize`; an exact model has none."""
+    promise: Promise | None = None
+    """With it, the stages are checked in each run, and the exact model follows them."""
     known: KnownRegion | None = None
     history: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What `train` and `optimize` did and measured."""

@@ -15,7 +15,7 @@ from vitcli.spec import ModelSpec, Overrides
 from vitcli.vectors import Tensors
 
 FORMAT_KEY = "vitcli_format"
-FORMAT_VERSION = "1"
+FORMAT_VERSION, OLDER_VERSIONS = "2", ("1",)
 TEXT = "text."
 TOKENIZER = "tokenizer"
 SETTINGS = ("size", "mean", "std", "resize", "resample")
@@ -43,7 +43,7 @@ def _checksum(metadata: dict[str, str]) -> str:
 
 
 def read_native(name: str, files: TensorFiles, overrides: Overrides) -> Checkpoint:
-    if (version := files.metadata[FORMAT_KEY]) != FORMAT_VERSION:
+    if (version := files.metadata[FORMAT_KEY]) not in (FORMAT_VERSION, *OLDER_VERSIONS):
         raise WeightsError(f"{files.path}: is in format {version!r}. Upgrade vitcli to read it.")
     try:
         if files.metadata["checksum"] != _checksum(files.metadata):

@@ -82,7 +82,9 @@ def classify(
         layout = Layout("logits", length, top_k=top_k, extras=extras)
 
         def results(sources: Iterable[Source]) -> Iterator[Result]:
-            classified = run.classifier.classify(sources, reject_unknown=reject_unknown)
+            classified = run.classifier.classify(
+                sources, reject_unknown=reject_unknown, min_score=min_score
+            )
             return map(sorter.file, classified) if sorter else classified
 
         settings = folder and (os.path.abspath(folder), min_score, dry_run)

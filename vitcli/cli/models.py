@@ -46,3 +46,14 @@ def named_files(classifier: Classifier, classes: options.ClassOptions) -> list[P
     """The files that the model was made from, which no output may replace."""
     lists = filter(None, (classes.labels, classes.classes))
     return [*classifier.model.checkpoint.files_and_configs, *lists]
+
+
+def describe_checks(classifier: Classifier) -> str:
+    """For the closing line of a run, after a space."""
+    if classifier.checks:
+        return f" {classifier.checks}"
+    if classifier.model.spec.stages and not classifier.model.spec.promise:
+        return (
+            " The answers are unchecked: optimise this model's source again to have them checked."
+        )
+    return ""

@@ -52,7 +52,7 @@ class RecordRun:
             stdout = Destination(data_stream(self.progress), format, layout)
             if output.resume:
                 stdout.resume(sorted_into)
-            return stream(self.inputs, run, stdout, self.progress)
+            return stream(self.inputs, run, stdout, self.progress, classifier)
         shows_labels = layout.top_k or "destination" in layout.extras
         identity = {
             "model or preprocessing": classifier.fingerprint,
@@ -65,4 +65,4 @@ class RecordRun:
         with open_file(output.path, format, layout, identity, [*read, STDIN], may_exist) as file:
             if output.resume:
                 file.resume(sorted_into)
-            return stream(self.inputs, run, file, self.progress)
+            return stream(self.inputs, run, file, self.progress, classifier)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 
+from vitcli.classifier import Classifier
 from vitcli.cli.inputs import Inputs
+from vitcli.cli.models import describe_checks
 from vitcli.cli.signals import uninterrupted
 from vitcli.cli.terminal import log
 from vitcli.images.sources import Source
@@ -21,7 +23,9 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 FAILURES_SHOWN = 10
 
 
-def stream(inputs: Inputs, run: Run, destination: Destination, progress: Progress) -> int:
+def stream(
+    inputs: Inputs, run: Run, destination: Destination, progress: Progress, classifier: Classifier
+) -> int:
     is_file, finished = isinstance(destination.target, Path), destination.finished
     errors_are_seen = sys.stdout.isatty() and not is_file
     # A write to a pipe may wait for ever, so it stays open to signals.
@@ -62,5 +66,6 @@ def stream(inputs: Inputs, run: Run, destination: Destination, progress: Progres
     summary = f"{done - failed} done, {failed} failed in {time.monotonic() - started:.1f} s."
     if destination.finished:
         summary += f" {destination.finished.skipped} were already in {destination.name}."
+    summary += describe_checks(classifier)
     log.log(logging.WARNING if failed else logging.INFO, "%s %s", summary, inputs.passed_over())
     return 1 if failed else 0

@@ -25,10 +25,14 @@ def open_engine(checkpoint: Checkpoint, options: EngineOptions) -> Engine:
         from vitcli.engines.cuda import CudaEngine
 
         return CudaEngine(checkpoint, options, device)
-    if device == "cpu" and options.compile and not needs_float64 and find_spec("openvino"):
+    if uses_openvino(options, device) and not needs_float64:
         from vitcli.engines.compiled import CompiledEngine
 
         return CompiledEngine(checkpoint, options)
     from vitcli.engines.eager import EagerEngine
 
     return EagerEngine(checkpoint, options, device)
+
+
+def uses_openvino(options: EngineOptions, device: str) -> bool:
+    return device == "cpu" and options.compile and find_spec("openvino") is not None

@@ -42,7 +42,7 @@ class Engine(ABC):
 
     def __init__(self, spec: ModelSpec, options: EngineOptions) -> None:
         self.spec = spec
-        self.stages = spec.stages or (Stage(),)
+        self.stages = (*spec.stages, Stage()) if spec.promise or not spec.stages else spec.stages
         self.precision = options.precision or spec.precision
         self.threads = options.cores
         # One more than the cores decodes while the others wait for the disk or the GIL.
@@ -52,7 +52,14 @@ class Engine(ABC):
     def run_stage(self, pixels: Array, stage: int) -> Outputs:
         """`pixels` is uint8 (N, H, W, C), or floats (N, C, H, W) that are already normalised."""
 
+    def rows_of(self, stage: int) -> int:
+        """How many pictures that stage best takes at once."""
+        return self.batch_size
+
     def run(self, pixels: Array) -> Outputs:
+        """Without checks: the exact answers where there are any, else by fixed margins."""
+        if self.spec.promise:
+            return self.run_stage(pixels, len(self.stages) - 1)
         outputs = self.run_stage(pixels, 0)
         unsure = np.arange(len(pixels))
         for index, stage in enumerate(self.stages[:-1], 1):

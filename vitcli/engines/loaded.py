@@ -1,12 +1,14 @@
 """The one loaded model that the Python API and every job share."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vitcli.checkpoints import Checkpoint
+from vitcli.engines.checked import CheckedRun
 from vitcli.engines.choosing import open_engine
 from vitcli.engines.engine import Engine, EngineOptions
+from vitcli.engines.monitor import Checks
 from vitcli.engines.pipeline import Row, run_pipeline
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
@@ -28,7 +30,16 @@ class LoadedModel:
     def engine(self) -> Engine:
         return open_engine(self.checkpoint, self.options)
 
-    def rows(self, sources: Iterable[Source]) -> Iterator[Row]:
+    def exact(self) -> "LoadedModel":
+        """An optimised model without its lossy stages, if it holds its exact weights."""
+        if not self.spec.promise:
+            return self
+        checkpoint = replace(self.checkpoint, spec=replace(self.spec, stages=(), promise=None))
+        return replace(self, checkpoint=checkpoint, loader=replace(self.loader, fast_decode=False))
+
+    def rows(self, sources: Iterable[Source], checks: Checks | None = None) -> Iterator[Row]:
+        if checks:
+            return CheckedRun(self.loader, self.engine, checks).rows(sources)
         return run_pipeline(sources, self.loader, self.engine)
 
     def fingerprint(

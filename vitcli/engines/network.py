@@ -8,8 +8,9 @@ from torch import Tensor
 from vitcli.checkpoints import Checkpoint
 from vitcli.model import five_tensor
 from vitcli.model.forward import forward, normalise_pixels
+from vitcli.model.lossy import exact_part, stage_tensors
 from vitcli.model.weights import Products, assemble
-from vitcli.spec import Precision
+from vitcli.spec import Precision, Stage
 from vitcli.vectors import Tensors
 
 
@@ -20,6 +21,7 @@ class Network:
         precision: Precision,
         device: str,
         products: Products | None = None,
+        stage: Stage | None = None,
     ) -> None:
         self.spec = checkpoint.spec
         self.dtype = torch.float64 if precision == Precision.FLOAT64 else torch.float32
@@ -31,7 +33,9 @@ class Network:
             # Only the blocks' products are lowered; norms, the residual and the head stay wide.
             return tensor.to(device, product_dtype if name.startswith("blocks.") else self.dtype)
 
-        stored = {name: place(name, tensor) for name, tensor in checkpoint.read_tensors().items()}
+        stored = checkpoint.read_tensors()
+        stored = stage_tensors(stored, stage) if stage and stage.form else exact_part(stored)
+        stored = {name: place(name, tensor) for name, tensor in stored.items()}
         self.tensors = {name: place(name, tensor) for name, tensor in packed(stored).items()}
         self.weights = assemble(self.tensors, self.spec.architecture.encoder.depth, products)
         self._five: Tensors | None = None
@@ -51,5 +55,5 @@ class Network:
 
 
 def packed(tensors: Tensors) -> Tensors:
-    """Under the names of `model.weights`, whichever kind of file they came from."""
-    return five_tensor.pack(**tensors) if "w_head" in tensors else tensors
+    """The model itself under the names of `model.weights`, whichever kind of file it is from."""
+    return five_tensor.pack(**tensors) if "w_head" in tensors else exact_part(tensors)

@@ -2,9 +2,10 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import TypeVar
 
@@ -32,29 +33,28 @@ log = logging.getLogger(__name__)
 
 def run_pipeline(sources: Iterable[Source], loader: Loader, engine: Engine) -> Iterator[Row]:
     """Each worker decodes a batch and then runs it, so one's decoding overlaps another's run."""
-
-    def process(batch: list[Source]) -> list[Row]:
-        answers: dict[int, Outputs | str] = {}
-        by_kind: dict[bool, dict[int, Array]] = {}
-        for index, source in enumerate(batch):
-            try:
-                if loader.identifies:
-                    source = identified(source)
-                    batch[index] = replace(source, content=None)
-                pixels = loader.load(source)
-                by_kind.setdefault(source.is_tensor, {})[index] = pixels
-            except ImageError as error:
-                answers[index] = str(error)
-        for loaded in by_kind.values():
-            logits, embeddings = engine.run(np.stack(list(loaded.values())))
-            finite = np.asarray(np.isfinite(logits).all(1) & np.isfinite(embeddings).all(1))
-            for row, index in enumerate(loaded):
-                answers[index] = (
-                    Outputs(logits[row], embeddings[row]) if finite[row] else NOT_FINITE
-                )
-        return [(source, answers[index]) for index, source in enumerate(batch)]
-
+    process = partial(answer_batch, loader, engine.run)
     return map_batches(process, sources, engine.batch_size, engine.workers)
+
+
+def answer_batch(loader: Loader, run: Callable[[Array], Outputs], batch: list[Source]) -> list[Row]:
+    answers: dict[int, Outputs | str] = {}
+    by_kind: dict[bool, dict[int, Array]] = {}
+    for index, source in enumerate(batch):
+        try:
+            if loader.identifies:
+                source = identified(source)
+                batch[index] = replace(batch[index], identity=source.identity)
+            pixels = loader.load(source)
+            by_kind.setdefault(source.is_tensor, {})[index] = pixels
+        except ImageError as error:
+            answers[index] = str(error)
+    for loaded in by_kind.values():
+        logits, embeddings = run(np.stack(list(loaded.values())))
+        finite = np.asarray(np.isfinite(logits).all(1) & np.isfinite(embeddings).all(1))
+        for row, index in enumerate(loaded):
+            answers[index] = Outputs(logits[row], embeddings[row]) if finite[row] else NOT_FINITE
+    return [(source, answers[index]) for index, source in enumerate(batch)]
 
 
 def map_readable(
@@ -77,8 +77,13 @@ def report_skipped(source: Source, cause: object) -> None:
 
 
 def map_batches(
-    process: Callable[[list[Source]], list[T]], sources: Iterable[Source], size: int, workers: int
+    process: Callable[[list[Source]], list[T]],
+    sources: Iterable[Source],
+    size: int,
+    workers: int,
+    at_pause: Sequence[T] = (),
 ) -> Iterator[T]:
+    """`at_pause` follows the answers wherever the inputs pause or end."""
     stream = iter(sources)
     first = next((source for source in stream if source is not PAUSE), None)
     if first is None:
@@ -95,6 +100,8 @@ def map_batches(
             ahead = 4 * workers if batch else 0
             while pending and (len(pending) > ahead or pending[0].done()):
                 yield from pending.popleft().result()
+            if not batch:
+                yield from at_pause
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

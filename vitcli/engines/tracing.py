@@ -1,48 +1,46 @@
-"""Tracing the forward pass into an OpenVINO graph."""
+"""Tracing the forward pass into an OpenVINO graph, with each layer in its fastest form."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitcli.engines.network import Network
 from vitcli.engines.runtime import openvino
+from vitcli.model.layers import convolution
 from vitcli.model.weights import Linear, Product
 from vitcli.vectors import Array
 
 
-def convolution(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer as the 1x1 convolution that it equals."""
-    if tokens.dim() != 3:
-        return torch.nn.functional.linear(tokens, weight, bias)
-    row = tokens[:, None].permute(0, 3, 1, 2)  # (N, D, 1, T); no data moves
-    return torch.conv2d(row, weight[:, :, None, None], bias).permute(0, 2, 3, 1)[:, 0]
+def all_convolutions(name: str, layer: Linear) -> Product:
+    # Between two floating-point rows OpenVINO leaves slow transposes around the activation.
+    column = layer.weight_scale is None and name.endswith(".down")
+    return partial(convolution, column=column, keys=name.endswith(".key"))
 
 
-def for_avx2(name: str, layer: Linear) -> Product:
-    """There a convolution is twice as fast in int8, and a little faster for a widening layer.
-
-    Narrowing float32 convolutions are four times slower at some token counts, such as 196.
-    """
+def some_convolutions(name: str, layer: Linear) -> Product:
+    """With AVX2, narrowing float32 convolutions are four times slower at some token counts."""
     widens = layer.weight.shape[0] > layer.weight.shape[1]
-    return convolution if widens or layer.weight_scale is not None else layer.product
+    return (
+        all_convolutions(name, layer) if widens or layer.weight_scale is not None else layer.product
+    )
 
 
 class _Traceable(torch.nn.Module):
-    def __init__(self, network: Network, kept_patches: Sequence[int]) -> None:
+    def __init__(self, function: Callable[[Tensor], tuple[Tensor, ...]]) -> None:
         super().__init__()
-        self.network, self.kept_patches = network, kept_patches
+        self.function = function
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return torch.cat(self.network(pixels, self.kept_patches), 1)
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.cat(self.function(inputs), 1)
 
 
-def trace(network: Network, example: Array, kept_patches: Sequence[int]) -> Any:
-    """A graph of fixed shape from pixels to rows of logits followed by the embedding."""
-    pixels = torch.from_numpy(example)
+def trace(function: Callable[[Tensor], tuple[Tensor, ...]], example: Array) -> Any:
+    """A graph of fixed shape, whose rows are the function's results side by side."""
+    inputs = torch.from_numpy(example)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # they say that shapes become constants, as intended
-        traced = torch.jit.trace(_Traceable(network, kept_patches), pixels, check_trace=False)
-        return openvino.convert_model(traced, example_input=pixels, input=[pixels.shape])
+        traced = torch.jit.trace(_Traceable(function), inputs, check_trace=False)
+        return openvino.convert_model(traced, example_input=inputs, input=[inputs.shape])

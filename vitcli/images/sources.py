@@ -59,6 +59,10 @@ class Source:
         pixels = self.image.width * self.image.height if self.image else 0
         return 4 * pixels + len(self.content or b"") + getattr(self.values, "nbytes", 0)
 
+    def emptied(self) -> Source:
+        """Without the picture, which a kept result must not keep."""
+        return Source(self.path, self.row, identity=self.identity) if self.held_bytes else self
+
     def open(self) -> BinaryIO:
         return open_bytes(self.path) if self.content is None else io.BytesIO(self.content)
 

@@ -8,7 +8,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vitcli.model.layers import Watcher, activate, attend, linear, normalise, optional_norm
+from vitcli.model.layers import (
+    Watcher,
+    activate,
+    attend,
+    linear,
+    normalise,
+    optional_linear,
+    optional_norm,
+)
 from vitcli.model.merging import Merger
 from vitcli.model.weights import Block, Weights
 from vitcli.spec import Architecture, Encoder, Pooling, Preprocessing
@@ -66,20 +74,23 @@ def run_block(
 ) -> Tensor:
     """Every token is attended to. Only the first `needed`, or those a merger leaves, go on."""
     h = normalise(tokens, encoder.eps)
-    k, v = linear(h, block.key), linear(h, block.value)
+    read = optional_linear(h, block.before_attention)
+    k, v = linear(read, block.key), linear(read, block.value)
     bias = merger.size_bias() if merger else mask
     if needed:
-        tokens, h = tokens[:, :needed], h[:, :needed]
+        tokens, read = tokens[:, :needed], read[:, :needed]
     elif merger:
-        tokens, h = merger.reduce(tokens, h, k, block.query)
-    q = linear(h, block.query)
-    y = tokens + linear(attend(q, k, v, encoder.num_heads, bias, watch), block.out)
+        tokens, read = merger.reduce(tokens, h, read, k, block)
+    q = linear(read, block.query)
+    attended = attend(q, k, v, encoder.num_heads, bias, watch)
+    y = tokens + optional_linear(linear(attended, block.out), block.after_out)
     return y + feed_forward(y, block, encoder)
 
 
 def feed_forward(y: Tensor, block: Block, encoder: Encoder) -> Tensor:
-    hidden = activate(linear(normalise(y, encoder.eps), block.up), encoder.activation)
-    return linear(hidden, block.down)
+    read = optional_linear(normalise(y, encoder.eps), block.before_up)
+    hidden = activate(linear(read, block.up), encoder.activation)
+    return optional_linear(linear(hidden, block.down), block.after_down)
 
 
 def pool(

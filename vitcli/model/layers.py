@@ -41,6 +41,22 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
     return layer.product(x, weight, layer.bias)
 
 
+def optional_linear(x: Tensor, layer: Linear | None) -> Tensor:
+    return x if layer is None else linear(x, layer)
+
+
+def convolution(
+    tokens: Tensor, weight: Tensor, bias: Tensor | None, *, column: bool = False, keys: bool = False
+) -> Tensor:
+    """A linear layer as the 1x1 convolution that it equals, which oneDNN often runs faster."""
+    if tokens.dim() != 3:
+        return torch.nn.functional.linear(tokens, weight, bias)
+    image = tokens.unsqueeze(2 if column else 1).permute(0, 3, 1, 2)  # (N, D, 1, T) as a row
+    image = torch.conv2d(image, weight[:, :, None, None], bias)
+    # Attention transposes the keys back, which leaves a quick change of layout.
+    return image.flatten(2).transpose(1, 2) if keys else image.permute(0, 2, 3, 1).flatten(1, 2)
+
+
 def normalise(x: Tensor, eps: float) -> Tensor:
     x = widen(x)
     centred = x - x.mean(-1, keepdim=True)
@@ -78,8 +94,8 @@ def split_heads(x: Tensor, num_heads: int) -> Tensor:
 def attention_map(q: Tensor, k: Tensor, num_heads: int, bias: Tensor | None) -> Tensor:
     if q.dtype == torch.float16:  # bfloat16 has float32's range and keeps its fast product
         q, k = q.float(), k.float()
-    q, k = split_heads(q, num_heads), split_heads(k, num_heads)
-    scores = widen(q @ k.transpose(-1, -2)) / math.sqrt(q.shape[-1])  # (N, H, Q, T)
+    q, k = split_heads(q, num_heads), torch.unflatten(k.transpose(1, 2), 1, (num_heads, -1))
+    scores = widen(q @ k) / math.sqrt(q.shape[-1])  # (N, H, Q, T)
     return softmax(scores if bias is None else scores + bias)
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vitcli.model.layers import attention_map, linear, normalise
-from vitcli.model.weights import Linear
+from vitcli.model.layers import attention_map, linear, normalise, optional_linear
+from vitcli.model.weights import Block
 from vitcli.spec import Architecture
 
 # Early attention says little about what will matter; it counts fully from this share of the depth.
@@ -38,14 +38,16 @@ class Merger:
         sizes = self.sizes[:, self.prefix :, None]
         return (patches * sizes).sum(1) / sizes.sum(1)
 
-    def reduce(self, tokens: Tensor, h: Tensor, k: Tensor, query: Linear) -> tuple[Tensor, Tensor]:
-        """The next block's tokens, and the same normalised. `h` and `k` are those of `tokens`."""
+    def reduce(
+        self, tokens: Tensor, h: Tensor, read: Tensor, k: Tensor, block: Block
+    ) -> tuple[Tensor, Tensor]:
+        """Fewer tokens, and what the block reads of them. `h`, `read` and `k` are of `tokens`."""
         (index, keep), prefix = next(self.steps), self.prefix
         if keep >= tokens.shape[1] - prefix:
-            return tokens, h
+            return tokens, read
         sizes = torch.ones_like(tokens[..., 0]) if self.sizes is None else self.sizes
-        asker = h[:, :1] if prefix else h.mean(1, keepdim=True)
-        attention = attention_map(linear(asker, query), k, self.encoder.num_heads, None).mean(1)
+        asker = linear(read[:, :1] if prefix else read.mean(1, keepdim=True), block.query)
+        attention = attention_map(asker, k, self.encoder.num_heads, None).mean(1)
         trust = min(1.0, (index + 0.1) / (ATTENTION_TRUSTED_FROM * self.encoder.depth))
         importance = (sizes * (attention[:, 0] + TINY) ** trust)[:, prefix:]
 
@@ -63,20 +65,24 @@ class Merger:
             merged = torch.cat([tokens[:, :prefix], merged], 1)
             merged_sizes = torch.cat([sizes[:, :prefix], merged_sizes], 1)
         self.sizes, self.bias = merged_sizes, merged_sizes.log()[:, None, None]
-        return merged, normalise(merged, self.encoder.eps)
+        return merged, optional_linear(normalise(merged, self.encoder.eps), block.before_attention)
 
 
 def _group(h: Tensor, importance: Tensor, keep: int) -> Tensor:
     count, width, device = int(h.shape[1]), int(h.shape[2]), h.device
     similarity = h @ h.transpose(1, 2) / width  # cosines, since h has unit variance
     # Patches of a flat area tie; the ramp lets one of them count as the original.
-    ranked = importance * (1 + 1e-6 * torch.arange(count, device=device))
-    is_outranked_by = ranked[:, None, :] > ranked[:, :, None]
+    places = torch.arange(count, device=device)
+    ranked = importance * (1 + 1e-6 * places)
+    own, other = ranked[:, :, None], ranked[:, None, :]
+    # bfloat16 rounds the ramp away.
+    is_outranked_by = (other > own) | ((other == own) & (places > places[:, None]))
     redundancy = torch.where(is_outranked_by, similarity, -1.0).amax(-1)
     survivors = (importance * (1 - redundancy) ** 2).topk(keep, 1).indices
     # The raised diagonal keeps a survivor in its own group even beside an identical one.
     similarity = similarity + 3 * torch.eye(count, device=device)
-    to_survivors = similarity.gather(1, survivors[:, :, None].expand(-1, -1, count))
+    rows = survivors + count * torch.arange(int(h.shape[0]), device=device)[:, None]
+    to_survivors = similarity.flatten(0, 1).index_select(0, rows.flatten()).reshape(-1, keep, count)
     groups = torch.arange(keep, device=device)[:, None]
     return (to_survivors.argmax(1, keepdim=True) == groups).to(h.dtype)
 

@@ -45,6 +45,11 @@ class Block:
     out: Linear
     up: Linear
     down: Linear
+    # A narrowed block's layers read, or write, only a few directions of the tokens.
+    before_attention: Linear | None = None
+    after_out: Linear | None = None
+    before_up: Linear | None = None
+    after_down: Linear | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,12 @@ class Weights:
 
 
 BLOCK_LAYERS = ("query", "key", "value", "out", "up", "down")
+PROJECTIONS = {
+    "before_attention": ("query", "key", "value"),
+    "after_out": ("out",),
+    "before_up": ("up",),
+    "after_down": ("down",),
+}
 
 
 def parts_named(tensors: Mapping[str, Tensor], name: str) -> Tensors:
@@ -88,7 +99,8 @@ def block_named(
     tensors: Mapping[str, Tensor], name: str, products: Products | None = None
 ) -> Block:
     own = {key: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
-    return Block(*(linear_named(own, f"{name}.{layer}", products) for layer in BLOCK_LAYERS))
+    layers = *BLOCK_LAYERS, *(layer for layer in PROJECTIONS if f"{name}.{layer}.weight" in own)
+    return Block(**{layer: linear_named(own, f"{name}.{layer}", products) for layer in layers})
 
 
 def assemble(

@@ -1,39 +1,62 @@
-"""Watching the float model on a few pictures, to quantise each layer and rank its harm."""
+"""From a few pictures to the stored values of lossy stages: int8 grids and narrowed directions."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vitcli.model.forward import forward, normalise_pixels
-from vitcli.model.layers import linear
-from vitcli.model.weights import Linear, Product, assemble, linear_named
-from vitcli.optimize.quantising import InputStatistics, quantise
-from vitcli.progress import Progress
-from vitcli.spec import ModelSpec
+from vitcli.model.layers import convolution, linear
+from vitcli.model.lossy import INT8, NARROW, int8_layer, narrowed
+from vitcli.model.weights import Linear, linear_named
+from vitcli.optimize.narrowing import Narrowing
+from vitcli.optimize.quantising import InputStatistics, input_grid, pixel_grid
+from vitcli.optimize.watching import Watcher
 from vitcli.vectors import Array, Tensors
 
 # Pictures for each purpose, for a model of 196 patches; models with fewer take more.
-CALIBRATION_PICTURES, TRIAL_PICTURES = 32, 12
-PICTURES_AT_ONCE = 2
+CALIBRATION_PICTURES, TRIAL_PICTURES = 40, 12
 RANGE_FLOORS = (0.99, 0.9, 0.5)
 # A trial of a few pictures understates clipping, so a narrower range has to win clearly.
 CLEAR_WIN = 2.0
 HARM_KEPT_PER_LEVEL = 0.3
 
 
-@dataclass(frozen=True)
-class Quantised:
-    floats: Tensors
-    layers: dict[str, Linear]
-    harm: dict[str, float]
-    """The squared error that each layer adds to the answer, to first order."""
+class Calibration:
+    def __init__(self, floats: Tensors, pixels: Array, watcher: Watcher, narrows: bool) -> None:
+        spec, self.floats, self._watcher = watcher.spec, floats, watcher
+        scale = max(1, 196 // spec.num_patches)
+        trials = min(TRIAL_PICTURES * scale, len(pixels) // 3)
+        self._pixels = pixels[trials : trials + CALIBRATION_PICTURES * scale]
+        self._narrowing = Narrowing(floats, spec.architecture.encoder.depth) if narrows else None
+        watcher.progress.start("Calibrating", trials + len(self._pixels))
+        statistics: dict[str, InputStatistics] = {}
+        for seen in watcher.layers(floats, self._pixels):
+            for name, layer in seen.items():
+                statistics[name] = InputStatistics.of(layer.inputs, statistics.get(name))
+            if self._narrowing:
+                self._narrowing.learn(seen)
+        options = {
+            name: [input_grid(floats[f"{name}.weight"], seen, floor) for floor in RANGE_FLOORS]
+            for name, seen in statistics.items()
+        }
+        if "patch" in options and pixels.dtype == np.uint8:
+            options["patch"] = [pixel_grid(statistics["patch"], spec.preprocessing)]
+        self.grids: Tensors = {}
+        self.harm: dict[str, float] = {}
+        """The squared error that each layer adds to the answer, to first order."""
+        for name, harms in self._harms(options, pixels[:trials]).items():
+            widest_good = int((harms <= CLEAR_WIN * harms.min()).int().argmax())
+            self.grids[name], self.harm[name] = (
+                options[name][widest_good],
+                float(harms[widest_good]),
+            )
 
     def levels(self) -> Iterator[list[str]]:
         """Ever longer lists of layers to leave in floating point, starting with none."""
-        order = sorted(self.harm, key=lambda n: -self.harm[n] / self.layers[n].weight.numel())
+        order = sorted(self.harm, key=lambda n: -self.harm[n] / self.floats[f"{n}.weight"].numel())
         spared, remaining = 0, sum(self.harm.values())
         yield []
         while True:
@@ -45,76 +68,42 @@ class Quantised:
                 return
             yield order[:spared]
 
-    def tensors(self, spared: list[str]) -> Tensors:
-        return self.floats | {
-            f"{name}.{part}": tensor
-            for name, layer in self.layers.items()
+    def int8(self, spared: Sequence[str]) -> Tensors:
+        return {f"{INT8}.{name}": grid for name, grid in self.grids.items() if name not in spared}
+
+    def narrow(self, shares: Sequence[float], price: float, spared: Sequence[str]) -> Tensors:
+        """See `Narrowing.bases`. Empty where no narrowing is worth the price."""
+        if not (bases := self._narrowing.bases(shares, price) if self._narrowing else {}):
+            return {}
+        tensors, depth = narrowed(self.floats, bases), 1 + max(int(k.split(".")[1]) for k in bases)
+        statistics: dict[str, InputStatistics] = {}
+        self._watcher.progress.start("Narrowing", len(self._pixels))
+        for inputs in self._watcher.inputs(tensors, self._pixels, depth):
+            for name, x in inputs.items():
+                if tensors[f"{name}.weight"] is not self.floats.get(f"{name}.weight"):
+                    statistics[name] = InputStatistics.of(x, statistics.get(name))
+        grids = {
+            f"{INT8}.{name}": input_grid(tensors[f"{name}.weight"], seen, RANGE_FLOORS[-1])
+            for name, seen in statistics.items()
             if name not in spared
-            for part, tensor in vars(layer).items()
-            if isinstance(tensor, Tensor)
         }
+        return {f"{NARROW}.{name}": tensor for name, tensor in (bases | grids).items()}
 
+    def _harms(self, options: dict[str, list[Tensor]], pixels: Array) -> Tensors:
+        def exact(name: str) -> Linear:
+            return replace(linear_named(self.floats, name), product=convolution)
 
-def calibrate(floats: Tensors, spec: ModelSpec, pixels: Array, progress: Progress) -> Quantised:
-    scale = max(1, 196 // spec.num_patches)
-    trials = min(TRIAL_PICTURES * scale, len(pixels) // 3)
-    pictures = torch.from_numpy(pixels[: trials + CALIBRATION_PICTURES * scale])
-    tapped: dict[str, tuple[Tensor, Tensor]] = {}
-
-    def tap(name: str, layer: Linear) -> Product:
-        def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            y = layer.product(x, weight, bias)
-            # A layer that only the class token passes costs little, and has too few samples.
-            if x.dim() == 3 and x.shape[1] > 2:
-                tapped[name] = x, y
-            return y
-
-        return product
-
-    weights = assemble(floats, spec.architecture.encoder.depth, tap)
-
-    def watched(batch: Tensor) -> tuple[dict[str, tuple[Tensor, Tensor]], Tensor, Tensor]:
-        images = normalise_pixels(batch, spec.preprocessing, torch.float32).clone()
-        logits, embeddings = forward(images.requires_grad_(), weights, spec.architecture)
-        progress.advance(len(batch))
-        return tapped, logits, embeddings
-
-    progress.start("Calibrating int8", len(pictures))
-    statistics: dict[str, InputStatistics] = {}
-    with torch.no_grad():
-        for batch in pictures[trials:].split(PICTURES_AT_ONCE * scale):
-            for name, (inputs, _) in watched(batch)[0].items():
-                new = InputStatistics.of(inputs)
-                statistics[name] = statistics[name] + new if name in statistics else new
-    candidates = {
-        name: [quantise(linear_named(floats, name), seen, floor) for floor in RANGE_FLOORS]
-        for name, seen in statistics.items()
-    }
-
-    harms: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(RANGE_FLOORS)))
-    generator = torch.Generator().manual_seed(0)
-    for batch in pictures[:trials].split(PICTURES_AT_ONCE * scale) if candidates else ():
-        with torch.enable_grad():
-            seen, logits, embeddings = watched(batch)
-            answer = _answer(logits, embeddings, generator)
-        gradients = torch.autograd.grad(
-            answer, [y for _, y in seen.values()], materialize_grads=True
-        )
-        with torch.no_grad():
-            for (name, (x, y)), gradient in zip(seen.items(), gradients, strict=True):
-                errors = ((linear(x, option) - y) * gradient for option in candidates[name])
-                harms[name] += torch.stack([error.sum(-1).square().sum() for error in errors])
-    layers, harm = {}, {}
-    for name, by_floor in harms.items():
-        widest_good = int((by_floor <= CLEAR_WIN * by_floor.min()).int().argmax())
-        layers[name], harm[name] = candidates[name][widest_good], float(by_floor[widest_good])
-    return Quantised(floats, layers, harm)
-
-
-def _answer(logits: Tensor, embeddings: Tensor, generator: torch.Generator) -> Tensor:
-    """One number whose change stands for a change of answer."""
-    if logits.shape[1] > 1:
-        best_two = logits.topk(2).values
-        return (best_two[:, 0] - best_two[:, 1]).sum()
-    direction = torch.randn(embeddings.shape, generator=generator)
-    return torch.sum(embeddings / embeddings.norm(dim=1, keepdim=True) * direction)
+        layers = {
+            name: [replace(int8_layer(exact(name), grid), product=convolution) for grid in grids]
+            for name, grids in options.items()
+        }
+        harms: Tensors = defaultdict(lambda: torch.zeros(()))
+        for seen in self._watcher.layers(self.floats, pixels):
+            for name, layer in seen.items():
+                x, gradient = layer.inputs.float(), layer.output_gradient.float()
+                y = linear(x, exact(name))
+                errors = ((linear(x, option) - y) * gradient for option in layers[name])
+                harms[name] = harms[name] + torch.stack([e.sum(-1).square().sum() for e in errors])
+            if self._narrowing:
+                self._narrowing.weigh(seen)
+        return harms

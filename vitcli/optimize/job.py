@@ -1,36 +1,39 @@
 """From a model and pictures to one faster file, judged on pictures that the search never saw."""
 
 import logging
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 
 from vitcli.checkpoints.native import save_native
+from vitcli.classes.decisions import Closeness, decision_for
 from vitcli.classes.scores import Classes
 from vitcli.classifier import Classifier
-from vitcli.engines import Outputs
 from vitcli.engines.cores import limit_torch_threads
 from vitcli.engines.network import packed
 from vitcli.errors import TargetMissedError, UsageError
 from vitcli.images.discovery import Discovery, Input
 from vitcli.images.exclusion import Globs
-from vitcli.optimize import planning
-from vitcli.optimize.calibration import calibrate
+from vitcli.images.sources import Source
+from vitcli.optimize.calibration import Calibration
+from vitcli.optimize.judging import Judge
 from vitcli.optimize.sampling import draw_sample
 from vitcli.optimize.schedules import FEWEST_PATCHES
-from vitcli.optimize.search import Bench, Search
+from vitcli.optimize.search import Plan, Search
+from vitcli.optimize.trials import Bench, has_bfloat16
+from vitcli.optimize.watching import Watcher
 from vitcli.progress import SILENT, Progress
-from vitcli.spec import DEFAULT_AGREEMENT, DEFAULT_SAMPLE, Precision, Stage
+from vitcli.spec import DEFAULT_AGREEMENT, DEFAULT_SAMPLE, Form, Precision, Promise, Scoring, Stage
 from vitcli.storage.outputs import MODEL_SUFFIXES, claim
 from vitcli.vectors import Array
 
-# The search aims this many standard errors of the verdict above the target.
-CAUTION = 0.6
+FEWEST_PICTURES = 40
+# Close calls are run again, so a classifier's first stage can afford more harm.
+NARROWING_FOR_CLASSES, NARROWING_FOR_VALUES = 4, 1
 
 log = logging.getLogger(__name__)
 
@@ -48,84 +51,84 @@ def optimize(
     exclude: Globs = (),
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
-    """Write the fastest form found that keeps `agreement`, and return what was measured.
+    """Write the fastest form found whose runs keep `agreement`, and return what was measured.
 
     Raises:
-        TargetMissedError: no form kept it on the unseen half. Nothing is written.
+        TargetMissedError: only the exact model keeps it. Nothing is written.
     """
     model = classifier.model
     _check(classifier, agreement)
     limit_torch_threads(model.options.threads)
-    labels, output = classifier.labels, Path(output)
-    with claim(output, overwrite, model.checkpoint.files_and_configs, MODEL_SUFFIXES):
-        checkpoint, spec, threads = model.checkpoint, model.spec, model.options.cores
-        pictures = draw_sample(
+    with claim(Path(output), overwrite, model.checkpoint.files_and_configs, MODEL_SUFFIXES):
+        found, loader = (
             Discovery(exclude=exclude).sources(inputs),
-            model.loader,
-            sample,
-            seed,
-            threads,
-            progress,
+            replace(model.loader, fast_decode=True),
         )
-        by_class = spec.num_classes > 1
-        # A verdict needs enough pictures to see the allowed number of disagreements.
-        fewest = 2 * min(max(20, round(1.5 / max(1 - agreement, 1e-9))), 200) if by_class else 40
-        if len(pictures.exact) < fewest:
+        sources, pixels = draw_sample(found, loader, sample, seed, model.options.cores, progress)
+        if len(sources) < FEWEST_PICTURES:
             raise UsageError(
-                f"{len(pictures.exact)} distinct readable pictures are too few to show "
-                f"{agreement:.1%} agreement. Give at least {fewest}; 1,000 are better."
+                f"{len(sources)} distinct readable pictures are too few to search and then judge. "
+                f"Give at least {FEWEST_PICTURES}; {DEFAULT_SAMPLE} are better."
             )
-        bench, half = Bench(model, progress), len(pictures.exact) // 2
-        exact, exact_seconds = bench.run(model.engine, pictures.exact, "Exact answers")
-        seen, unseen = pictures.fast[:half], pictures.fast[half:]
-        exact_unseen = exact.rows(slice(half, None))
-        floats = {
-            name: tensor.float() for name, tensor in packed(checkpoint.read_tensors()).items()
-        }
-        quantised = calibrate(floats, spec, seen, progress)
-
-        allowed = 1 - agreement
-        spread = math.sqrt(allowed * agreement) if by_class else allowed
-        budget = max(allowed - CAUTION * spread / math.sqrt(len(unseen)), allowed / 3)
-        merge = (
-            merge and spec.architecture.encoder.depth > 1 and spec.num_patches > 2 * FEWEST_PATCHES
+        half = len(sources) // 2
+        return _optimize(
+            classifier, pixels[:half], sources[half:], Path(output), agreement, merge, progress
         )
-        proposals = Search(bench, seen, exact.rows(slice(half))).proposals(quantised, budget, merge)
-        best = 0.0
-        for verdicts, (spared, plan) in enumerate(proposals, 1):
-            tensors = quantised.tensors(spared)
-            outputs, seconds = bench.try_stages(tensors, plan.stages, unseen, "Unseen pictures")
-            agreements = planning.agreement_by_picture(outputs, exact_unseen)
-            best = max(best, float(agreements.mean()))
-            if best < agreement:
-                log.info(
-                    "A plan agreed on only %.2f%% of the unseen pictures.", 100 * agreements.mean()
-                )
-                continue
-            report = {
-                "source": checkpoint.public_name,
-                "speed_up": round(exact_seconds / seconds, 2),
-                "pictures_per_second": round(1 / seconds, 1),
-                **_accuracy(agreement, agreements, outputs, exact_unseen),
-                "search_pictures": half,
-                "plans_judged": verdicts,
-                "int8_layers": len(quantised.layers) - len(spared),
-                "float_layers": sorted(spared),
-                "stages": [_describe(stage) for stage in plan.stages],
-            }
+
+
+def _optimize(
+    classifier: Classifier,
+    seen: Array,
+    unseen: list[Source],
+    output: Path,
+    agreement: float,
+    merge: bool,
+    progress: Progress,
+) -> dict[str, Any]:
+    model, classes = classifier.model, classifier.classes
+    checkpoint, spec, judge = model.checkpoint, model.spec, Judge(model, unseen, progress)
+    is_regression = bool(classes.names) and classes.scoring == Scoring.RAW
+    spread = float(judge.exact.logits.std(0).mean()) if is_regression else 0.0
+    promise, closeness = Promise(agreement, (1 - agreement) * spread), Closeness(1 - agreement)
+    decision = (
+        decision_for(promise, classes, lambda row: row.logits) if classes.names else closeness
+    )
+
+    floats = {name: tensor.float() for name, tensor in packed(checkpoint.read_tensors()).items()}
+    merge = merge and spec.architecture.encoder.depth > 1 and spec.num_patches > 2 * FEWEST_PATCHES
+    bfloat16 = has_bfloat16(model)
+    watcher = Watcher(spec, torch.bfloat16 if bfloat16 else torch.float32, progress)
+    calibration, bench = Calibration(floats, seen, watcher, merge), Bench(model, floats, progress)
+    _, exact_seconds = bench.time(
+        model.engine, seen[: 4 * model.engine.workers * model.engine.batch_size], "Timing"
+    )
+    search = Search(bench, calibration, seen, (decision, closeness), exact_seconds)
+    forms = [Form(), Form(convolutions=False), *[Form(bfloat16=True)] * bfloat16]
+    plans = [search.unmerged(forms)]
+    factor = NARROWING_FOR_VALUES if isinstance(decision, Closeness) else NARROWING_FOR_CLASSES
+    if merge and (merged := search.merged(plans[0], factor)) is not plans[0]:
+        plans.insert(0, merged)
+
+    for number, plan in enumerate(plans, 1):
+        holds, report = judge.verdict(plan, decision)
+        if holds:
+            report = {"source": checkpoint.public_name, **report, "search_pictures": len(seen)}
+            report |= {"plans_judged": number, **_describe(plan, len(calibration.grids))}
             final = replace(
                 spec,
-                stages=plan.stages,
+                stages=tuple(trial.stage for trial in plan.trials),
+                promise=promise,
                 precision=Precision.FLOAT32,
-                labels=spec.labels if labels == Classes.of(spec).names else labels,
+                labels=spec.labels if classes == Classes.of(spec) else classes.names,
                 history=spec.history | {"optimization": report},
             )
-            save_native(output, final, tensors, checkpoint.text)
+            save_native(output, final, floats | plan.stored, checkpoint.text)
             return report
-        raise TargetMissedError(
-            f"No faster form of {checkpoint.name} kept {agreement:.2%} agreement; the best kept "
-            f"{best:.2%}. Nothing was written. Lower --agreement, or use the model as it is."
-        )
+        log.info("A plan missed: %s %.4g.", decision.measure, report["agreement"])
+    raise TargetMissedError(
+        f"No faster form of {checkpoint.name} keeps {agreement:.2%} agreement. Nothing was "
+        "written. Lower --agreement, or use the model as it is."
+    )
 
 
 def _check(classifier: Classifier, agreement: float) -> None:
@@ -134,37 +137,21 @@ def _check(classifier: Classifier, agreement: float) -> None:
         raise UsageError(f"--agreement is {agreement}. Give a fraction such as 0.97.")
     if model.spec.stages:
         raise UsageError(f"{model.checkpoint.name}: is optimised already. Start from its source.")
-    if (
-        model.options.precision != Precision.FLOAT32
-        or classifier.text_head
-        or model.loader.fast_decode
-    ):
+    is_exact = model.options.precision == Precision.FLOAT32 and not model.loader.fast_decode
+    if classifier.text_head or not is_exact:
         raise UsageError("optimize compares with exact float32 answers of the model's own head.")
 
 
-def _accuracy(target: float, agreements: Array, outputs: Outputs, exact: Outputs) -> dict[str, Any]:
-    by_class = planning.has_classes(exact)
-    report = {
-        "measure": "same top class" if by_class else "mean cosine of embeddings",
-        "target": target,
-        "agreement": float(agreements.mean()),
-        "agreement_95_interval": [round(end, 4) for end in planning.interval(agreements, by_class)],
-        "unseen_pictures": len(agreements),
+def _describe(plan: Plan, layers: int) -> dict[str, Any]:
+    def in_words(stage: Stage) -> str:
+        kept = " ".join(map(str, stage.kept_patches))
+        return (
+            f"patches by block {kept}" if kept else "all patches"
+        ) + ", narrowed" * stage.narrowed
+
+    stages = [in_words(trial.stage) for trial in plan.trials]
+    return {
+        "int8_layers": layers - len(plan.spared),
+        "float_layers": sorted(plan.spared),
+        "stages": [*stages, "exact"],
     }
-    if not by_class:
-        report["least_cosine"] = float(agreements.min())
-    if exact.logits.size:
-        errors = np.abs(np.nan_to_num(outputs.logits) - exact.logits)
-        report |= {"mean_logit_error": float(errors.mean()), "max_logit_error": float(errors.max())}
-    return report
-
-
-def _describe(stage: Stage) -> str:
-    kept = (
-        "patches by block " + " ".join(map(str, stage.kept_patches))
-        if stage.kept_patches
-        else "all patches"
-    )
-    return (
-        f"{kept}, on to the next under margin {stage.min_margin:.2f}" if stage.min_margin else kept
-    )

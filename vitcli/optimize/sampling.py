@@ -4,7 +4,6 @@ import hashlib
 import heapq
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,14 +15,6 @@ from vitcli.progress import Progress
 from vitcli.vectors import Array
 
 
-@dataclass(frozen=True)
-class Sample:
-    exact: Array
-    """Pixels as the exact model gets them."""
-    fast: Array
-    """The same pictures as an optimised model gets them: large JPEGs decoded at reduced size."""
-
-
 def draw_sample(
     sources: Iterable[Source],
     loader: Loader,
@@ -31,25 +22,22 @@ def draw_sample(
     seed: int,
     threads: int,
     progress: Progress,
-) -> Sample:
+) -> tuple[list[Source], Array]:
+    """The pictures in a random order, and their pixels."""
+
     def chance(content: bytes) -> bytes:
         return hashlib.blake2b(content, salt=str(seed).encode()[:16]).digest()
 
-    def load(source: Source) -> tuple[Array, Array]:
-        return loader.load(source), replace(loader, fast_decode=True).load(source)
-
     real = (source for source in sources if source is not PAUSE)
     chosen = heapq.nsmallest(most, real, key=lambda source: chance(os.fsencode(source.name)))
-    loaded = map_readable(load, chosen, threads)
+    loaded = progress.track(map_readable(loader.load, chosen, threads), "Reading", len(chosen))
     # Keyed by content, so that no picture is both searched on and judged on.
     pairs = {
-        chance(pair[0].tobytes()): pair
-        for pair in progress.track(loaded, "Reading", len(chosen))
-        if pair
+        chance(pixels.tobytes()): (source, pixels)
+        for pixels, source in zip(loaded, chosen, strict=True)
+        if pixels is not None
     }
     ordered = [pairs[key] for key in sorted(pairs)]
-    if len({exact.dtype == np.uint8 for exact, _ in ordered}) > 1:
+    if len({source.is_tensor for source, _ in ordered}) > 1:
         raise UsageError("The inputs mix pictures and tensor batches. Give one kind.")
-    return Sample(
-        np.array([exact for exact, _ in ordered]), np.array([fast for _, fast in ordered])
-    )
+    return [source for source, _ in ordered], np.array([pixels for _, pixels in ordered])

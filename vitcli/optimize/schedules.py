@@ -18,7 +18,7 @@ class Shape:
     """The share of patches that each later merge keeps."""
 
 
-SHAPES = (Shape(1 / 12, 0.62), *(Shape(2 / 12, decay) for decay in (0.52, 0.62, 0.75, 0.88)))
+SHAPES = (Shape(2 / 12, 0.66), Shape(2 / 12, 0.85))
 
 
 def relative_cost(schedule: Schedule, spec: ModelSpec) -> float:

@@ -1,118 +1,116 @@
-"""Running candidate forms of a model, and proposing plans from how they did."""
+"""Finding the stages with which a run is cheapest. It sees only the search half of the pictures."""
 
 import logging
-import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from vitcli.checkpoints import Checkpoint
-from vitcli.engines import Engine, LoadedModel, Outputs, open_engine
-from vitcli.engines.engine import joined
+from vitcli.engines import Outputs
+from vitcli.engines.monitor import Decision
 from vitcli.optimize import planning
-from vitcli.optimize.calibration import Quantised
-from vitcli.optimize.planning import Plan, Trial
-from vitcli.optimize.schedules import SHAPES, Schedule, schedule_for
-from vitcli.progress import Progress
-from vitcli.spec import Stage
+from vitcli.optimize.calibration import Calibration
+from vitcli.optimize.schedules import SHAPES, relative_cost, schedule_for
+from vitcli.optimize.trials import Bench, Trial
+from vitcli.optimize.watching import answer_errors
+from vitcli.spec import Form, Stage
 from vitcli.vectors import Array, Tensors
 
-SHAPE_PICTURES, SHAPE_COST = 64, 0.5
-COSTS = (0.37, 0.43, 0.5, 0.58, 0.74)
-# With merging, int8 may use this much of the allowed disagreement. Merging buys more with the rest.
-INT8_SHARE = 0.65
-# Shares of the allowed disagreement to plan for, one after another while the verdict is a miss.
-RETREAT = (1.0, 0.75, 0.5)
+SHAPE_PICTURES, SHAPE_COST = 48, 0.46
+COSTS = (0.33, 0.39, 0.46, 0.55, 0.66, 0.8)
+# With few tokens, reading the weights takes most of the time, so pictures share it.
+MERGED_ROWS = 4
+# Each stage is one more model to load, hold and check, so it has to earn that.
+COST_OF_A_STAGE = 1.03
+# Floating-point layers are tried once int8 alone costs this much more than its own time.
+WORTH_SPARING = 1.15
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Bench:
-    model: LoadedModel
-    progress: Progress
-
-    def run(self, engine: Engine, pixels: Array, description: str) -> tuple[Outputs, float]:
-        """The outputs, and the seconds for one picture with every core busy."""
-        size = engine.batch_size
-        batches = [pixels[at : at + size] for at in range(0, len(pixels), size)]
-        self.progress.start(description, len(pixels))
-        with ThreadPoolExecutor(engine.threads) as pool:
-            list(pool.map(engine.run, batches[:1] * engine.threads))  # first runs are slow
-            parts, started = [], time.perf_counter()
-            for part in pool.map(engine.run, batches):
-                parts.append(part)
-                self.progress.advance(len(part.logits))
-        return joined(parts), (time.perf_counter() - started) / len(pixels)
-
-    def try_stages(
-        self, tensors: Tensors, stages: tuple[Stage, ...], pixels: Array, description: str
-    ) -> tuple[Outputs, float]:
-        self.progress.start(f"{description}: compiling")
-        spec = replace(self.model.spec, stages=stages)
-        candidate = Checkpoint(self.model.checkpoint.name, spec, (), lambda: tensors)
-        return self.run(open_engine(candidate, self.model.options), pixels, description)
+class Plan:
+    trials: tuple[Trial, ...]
+    stored: Tensors
+    spared: Sequence[str]
+    cost: float
 
 
+@dataclass(frozen=True)
 class Search:
-    """Sees only the search half of the pictures."""
+    bench: Bench
+    calibration: Calibration
+    pixels: Array
+    decisions: Sequence[Decision]
+    """The first is planned for. Runs that keep another start from its errors too."""
+    exact_seconds: float
 
-    def __init__(self, bench: Bench, pixels: Array, exact: Outputs) -> None:
-        chosen, self.weights = planning.telling_pictures(exact)
-        self.bench, self.pixels, self.exact = bench, pixels[chosen], exact.rows(chosen)
-
-    def proposals(
-        self, quantised: Quantised, budget: float, merge: bool
-    ) -> Iterator[tuple[list[str], Plan]]:
-        """The layers to leave in floating point and a plan, from the fastest to the safest."""
-        levels = list(quantised.levels())
-        for spared in levels:
-            tensors = quantised.tensors(spared)
-            trials = [self._trial(tensors, (), self.pixels, f"int8, {len(spared)} layers spared")]
-            (unmerged,) = planning.plans(trials, self.exact, self.weights)
-            log.debug("%d layers spared: %s", len(spared), unmerged)
-            if unmerged.loss > budget * (INT8_SHARE if merge else 1) and spared is not levels[-1]:
-                continue
-            if merge and unmerged.loss <= budget:
-                trials += self._merging_trials(tensors)
-                merge = False  # trying it again at a later level would take minutes
-            plans = list(planning.plans(trials, self.exact, self.weights))
-            fastest = (
-                min(
-                    (p for p in plans if p.loss <= share * budget),
-                    key=lambda p: p.cost,
-                    default=unmerged,
+    def unmerged(self, forms: Sequence[Form]) -> Plan:
+        """int8 with all tokens, but for the layers that cost more in checks than they save."""
+        form = self.bench.fastest_form(self.calibration.int8([]), self.pixels, forms)
+        plans: list[Plan] = []
+        for spared in self.calibration.levels():
+            stored, description = (
+                self.calibration.int8(spared),
+                f"int8, {len(spared)} layers spared",
+            )
+            trial = self.bench.trial(stored, Stage(form=form), self.pixels, description)
+            if not plans:
+                doubtful = planning.in_doubt(self.decisions[0], trial.outputs)
+                exact, _ = self.bench.time(
+                    self.bench.model.engine, self.pixels[doubtful], "Close calls"
                 )
-                for share in RETREAT
+            plans.append(
+                plan := self._plan([self._measured(trial, doubtful, exact)], stored, spared)
             )
-            for plan in {plan.stages: plan for plan in (*fastest, unmerged)}.values():
-                log.debug("Proposing %s", plan)
-                yield spared, plan
+            is_best = plan.cost <= min(other.cost for other in plans)
+            if not is_best or plan.cost < WORTH_SPARING * plan.trials[0].stage.cost:
+                break
+        return min(plans, key=lambda plan: plan.cost)
 
-    def _trial(
-        self, tensors: Tensors, schedule: Schedule, pixels: Array, description: str
-    ) -> Trial:
-        return Trial(
-            schedule, *self.bench.try_stages(tensors, (Stage(schedule),), pixels, description)
-        )
-
-    def _merging_trials(self, tensors: Tensors) -> list[Trial]:
-        """Find the best shape of schedule at one cost, then try that shape at several."""
-        spec, few = (
-            self.bench.model.spec,
-            slice(None, None, len(self.pixels) // SHAPE_PICTURES or 1),
-        )
-        shapes = {schedule_for(shape, SHAPE_COST, spec): shape for shape in SHAPES}
-        distortions = {}
-        for number, (schedule, shape) in enumerate(shapes.items(), 1):
-            trial = self._trial(
-                tensors, schedule, self.pixels[few], f"Shape {number}/{len(shapes)}"
+    def merged(self, base: Plan, narrowing_factor: float) -> Plan:
+        """With a merged and narrowed stage in front of `base`, or `base` where none pays."""
+        spec, (last,) = self.bench.model.spec, base.trials
+        form = replace(last.stage.form or Form(), rows=MERGED_ROWS)
+        few, errors = slice(SHAPE_PICTURES), {}
+        for schedule, shape in {schedule_for(s, SHAPE_COST, spec): s for s in SHAPES}.items():
+            probe = self.bench.trial(
+                base.stored, Stage(schedule, form=form), self.pixels[few], "Shapes"
             )
-            distortions[shape] = planning.distortion(trial.outputs, self.exact.rows(few))
-        log.debug("Distortion by shape: %s", distortions)
-        best = min(distortions, key=distortions.__getitem__)
-        schedules = dict.fromkeys(schedule_for(best, cost, spec) for cost in COSTS)
-        return [
-            self._trial(tensors, schedule, self.pixels, f"Schedule {number}/{len(schedules)}")
-            for number, schedule in enumerate(schedules, 1)
-        ]
+            errors[shape] = answer_errors(*probe.outputs, last.outputs.rows(few))
+        shape = min(errors, key=errors.__getitem__)
+        schedule = schedule_for(shape, SHAPE_COST, spec)
+        # Narrowing may do as much harm for the work that it saves as merging does.
+        blocks_saved = len(schedule) * max(1 - relative_cost(schedule, spec), 0.01)
+        price = narrowing_factor * errors[shape] ** 2 / blocks_saved
+        shares = [kept / spec.num_patches for kept in schedule]
+        narrow = self.calibration.narrow(shares, price, base.spared)
+
+        plans: dict[int, Plan] = {}
+        at: int | None = COSTS.index(SHAPE_COST)
+        while at is not None:
+            stage = Stage(schedule_for(shape, COSTS[at], spec), form=form, narrowed=bool(narrow))
+            trial = self.bench.trial(
+                base.stored | narrow, stage, self.pixels, f"Schedule {len(plans) + 1}"
+            )
+            doubtful = planning.in_doubt(self.decisions[0], trial.outputs)
+            trial = self._measured(trial, doubtful, last.outputs.rows(doubtful))
+            plans[at] = self._plan([trial, last], base.stored | narrow, base.spared)
+            best = min(plans, key=lambda index: plans[index].cost)
+            at = next(
+                (n for n in (best - 1, best + 1) if n not in plans and 0 <= n < len(COSTS)), None
+            )
+        return min(base, *plans.values(), key=lambda plan: plan.cost)
+
+    def _measured(self, trial: Trial, rows: Array, better: Outputs) -> Trial:
+        errors = planning.usual_errors(self.decisions, trial.outputs.rows(rows), better)
+        cost = trial.seconds / self.exact_seconds
+        return replace(trial, stage=replace(trial.stage, cost=cost, errors=errors))
+
+    def _plan(self, trials: Sequence[Trial], stored: Tensors, spared: Sequence[str]) -> Plan:
+        losses: list[Array] = []
+        decision, later = self.decisions[0], dict.fromkeys(trials[0].stage.errors, 0.0)
+        for trial in reversed(trials):
+            later = {k: decision.combined(size, later[k]) for k, size in trial.stage.errors.items()}
+            losses.insert(0, planning.expected_losses(decision, trial.outputs, later))
+        cost = planning.chain_cost(losses, [t.stage.cost for t in trials], decision.allowed)
+        log.debug("%s costs %.3f", trials[0].stage, cost)
+        return Plan(tuple(trials), stored, spared, cost * COST_OF_A_STAGE ** (len(trials) - 1))

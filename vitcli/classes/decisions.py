@@ -1,0 +1,138 @@
+"""What a user takes from a row of outputs, and how likely a lossy row is to change that."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vitcli.classes.scores import Classes
+from vitcli.engines import Outputs
+from vitcli.engines.monitor import Decision, Sizes
+from vitcli.spec import Promise, Scoring
+from vitcli.vectors import Array, unit_length
+
+# Errors have heavier tails than Laplace's, which an infinite shape would give.
+TAIL_SHAPE = 10
+# A lossy stage tends to understate margins, which does no harm, so that side counts for less.
+HARMLESS_SIDE = 0.2
+# The rival explanation: of the answers that look sure, this share is wrong all the same.
+LOOKS_SURE, UNFORESEEN = 0.15, 0.1
+TINY = 1e-9
+
+Margin = Callable[[Outputs, Outputs], float]
+"""How far the second row lies on the first one's side of a boundary; below zero, on the other."""
+
+
+@dataclass
+class Choice(Decision):
+    """Is kept while every margin stays above zero."""
+
+    allowed: float
+    margins: dict[str, Margin]
+    measure: str = "agreement"
+    surprise = 16
+
+    def loss(self, answer: Outputs, exact: Outputs) -> float:
+        return float(not all(margin(answer, exact) >= 0 for margin in self.margins.values()))
+
+    def errors(self, answer: Outputs, better: Outputs) -> Sizes:
+        drops = {k: of(answer, answer) - of(answer, better) for k, of in self.margins.items()}
+        return {k: max((2 - HARMLESS_SIDE) * d, -HARMLESS_SIDE * d) for k, d in drops.items()}
+
+    def expected_loss(self, answer: Outputs, usual: Sizes) -> float:
+        if self.margins.keys() - usual.keys():
+            return math.inf
+        distances = (of(answer, answer) / (usual[k] + TINY) for k, of in self.margins.items())
+        chances = ((1 + far / TAIL_SHAPE) ** -(TAIL_SHAPE + 1) / 2 for far in distances)
+        return 1 - math.prod(1 - chance for chance in chances)
+
+    def evidence(self, expected_loss: float, loss: float) -> float:
+        if expected_loss > LOOKS_SURE:
+            return 0.0
+        return math.log(1 + UNFORESEEN / (expected_loss + TINY) if loss else 1 - UNFORESEEN)
+
+
+@dataclass
+class Closeness(Decision):
+    """Keeps the mean cosine of the embeddings."""
+
+    allowed: float
+    measure: str = "mean cosine"
+    surprise = 3
+
+    def loss(self, answer: Outputs, exact: Outputs) -> float:
+        return max(0.0, 1 - float(unit_length(answer.embeddings) @ unit_length(exact.embeddings)))
+
+    def errors(self, answer: Outputs, better: Outputs) -> Sizes:
+        return {self.measure: self.loss(answer, better)}
+
+    def expected_loss(self, answer: Outputs, usual: Sizes) -> float:
+        return usual.get(self.measure, math.inf)
+
+    @staticmethod
+    def combined(first: float, second: float) -> float:
+        return first + second
+
+
+@dataclass
+class Regression(Closeness):
+    """Keeps the mean absolute error of the logits."""
+
+    measure: str = "mean error"
+
+    def loss(self, answer: Outputs, exact: Outputs) -> float:
+        return float(np.abs(answer.logits - exact.logits).mean())
+
+    def stated(self, loss: float) -> float:
+        return loss
+
+
+@dataclass(frozen=True)
+class BestClass:
+    values: Callable[[Outputs], Array]
+
+    def __call__(self, answer: Outputs, row: Outputs) -> float:
+        best, values = self.values(answer).argmax(), self.values(row)
+        return float(values[best] - np.delete(values, best).max())
+
+
+@dataclass(frozen=True)
+class Sides:
+    """Of zero, for each of a row's values."""
+
+    values: Callable[[Outputs], Array | float]
+
+    def __call__(self, answer: Outputs, row: Outputs) -> float:
+        return float(np.min(np.copysign(1, self.values(answer)) * self.values(row)))
+
+
+def decision_for(
+    promise: Promise,
+    classes: Classes,
+    logits: Callable[[Outputs], Array],
+    min_score: float | None = None,
+    known: Callable[[Outputs], float] | None = None,
+    in_words: bool = False,
+) -> Decision:
+    """`known` is above zero for a picture that is not unknown."""
+    if classes.scoring == Scoring.RAW:
+        return Regression(promise.mean_error)
+    margins: dict[str, Margin] = {"known": Sides(known)} if known else {}
+    if classes.thresholds:
+        least = _log_odds(np.maximum(classes.thresholds, min_score or 0))
+        margins["labels"] = Sides(lambda row: logits(row) - least)
+    elif len(classes.names) > 1:
+        # The stored errors are those of the model's own head, so words go by another name.
+        margins["words" if in_words else "class"] = BestClass(
+            lambda row: classes.by_class(logits(row))
+        )
+    if min_score and not classes.thresholds:
+        least = _log_odds(min_score)
+        margins["score"] = Sides(lambda row: _log_odds(classes.scores(logits(row)).max()) - least)
+    return Choice(1 - promise.agreement, margins)
+
+
+def _log_odds(score: Array | float) -> Array:
+    score = np.clip(score, TINY, 1 - TINY)
+    return np.asarray(np.log(score / (1 - score)))
