@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,15 @@ from PIL import Image
 from reference import reference_logits
 from safetensors.torch import save_file
 
+from vitcli import Classifier
+from vitcli.checkpoints.native import save_native
 from vitcli.cli.main import main
 from vitcli.cli.signals import STOPS
+from vitcli.engines.network import packed
+from vitcli.optimize.calibration import Calibration
+from vitcli.optimize.watching import Watcher
+from vitcli.progress import SILENT
+from vitcli.spec import Form, Promise
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
@@ -52,6 +59,15 @@ class FiveTensorModel:
 
     def __fspath__(self):
         return str(self.path)
+
+    def balanced(self, metadata=None):
+        """A random head gives most pictures one class. This one ignores what they share."""
+        pictures = map(smooth_picture, range(40))
+        mean = np.mean([r.embedding for r in Classifier(self, compile=False).embed(pictures)], 0)
+        head = self.tensors["w_head"].numpy()
+        head -= np.outer(mean, mean @ head) / (mean @ mean)
+        save_file(self.tensors, self.path, {"num_heads": "2"} | (metadata or {}))
+        return self
 
     def expected(self, path, size=(16, 16), mode="RGB"):
         """Logits by the defaults: a bilinear stretch to values in [0, 1]."""
@@ -88,6 +104,20 @@ def write_classes(folder, names=("red", "green", "blue"), count=12, seed=0):
             pixels[..., index % 3] += 150
             Image.fromarray(pixels).save(folder / name / f"{number}.png")
     return folder
+
+
+def lossy_file(source, path, stages, agreement=0.9, narrowing_price=1e3):
+    """An optimised model with those stages, without the search."""
+    model = Classifier(source).model
+    size, floats = model.spec.preprocessing.size, packed(model.checkpoint.read_tensors())
+    pixels = np.stack([np.asarray(smooth_picture(seed, *size)) for seed in range(24)])
+    narrows = any(stage.narrowed for stage in stages)
+    calibration = Calibration(floats, pixels, Watcher(model.spec, torch.float32, SILENT), narrows)
+    stored = calibration.int8([]) | calibration.narrow([1.0] * 99, narrowing_price, [])
+    stages = [replace(s, form=s.form or Form(), cost=(n + 1) / 8) for n, s in enumerate(stages)]
+    spec = replace(model.spec, stages=tuple(stages), promise=Promise(agreement))
+    save_native(path, spec, floats | stored, model.checkpoint.text)
+    return path
 
 
 def close(actual, expected, tolerance=1e-4):

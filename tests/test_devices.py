@@ -7,14 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import ROOT, write_classes
+from support import write_classes
 from torch.overrides import TorchFunctionMode
 
 from vitcli import Classifier
 from vitcli.checkpoints import open_checkpoint
 from vitcli.engines import EngineOptions, cores, devices, eager, gpu
 from vitcli.engines.network import Network
-from vitcli.engines.tracing import trace
 from vitcli.errors import UsageError
 from vitcli.explain import job as explain
 from vitcli.model.layers import round_to_bytes
@@ -117,13 +116,6 @@ def test_mps_rounds_alike_without_the_kernel(monkeypatch):
     assert rounded.tolist() == expected.tolist()
     gradients = [torch.autograd.grad(y.sum(), x)[0].tolist() for y in (rounded, expected)]
     assert gradients[0] == gradients[1]
-
-
-def test_traced_graph_keeps_its_quantisation():
-    checkpoint = open_checkpoint(ROOT / "tests" / "stored" / "optimised.safetensors")
-    example = np.zeros((1, *checkpoint.spec.preprocessing.size, 3), "u1")
-    graph = trace(Network(checkpoint, Precision.FLOAT32, "cpu"), example, ())
-    assert "FakeQuantize" in {operation.get_type_name() for operation in graph.get_ops()}
 
 
 def test_only_cuda_gets_copies_that_do_not_wait(model):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.torch import save_file
 from support import FiveTensorModel, close, csv_rows, smooth_picture, write_pictures
 
 from vitcli import Classifier
@@ -15,12 +14,8 @@ from vitcli.explain import Explainer
 @pytest.fixture
 def binary(tmp_path):
     """The model, its pictures and their logits, of which about half are positive."""
-    model = FiveTensorModel(tmp_path / "m.safetensors", classes=1)
+    model = FiveTensorModel(tmp_path / "m.safetensors", classes=1).balanced({"labels": '["ripe"]'})
     paths = write_pictures(tmp_path / "in", 12, smooth_picture)
-    mean = np.mean([result.embedding for result in Classifier(model).embed(paths)], 0)
-    head = model.tensors["w_head"].numpy()[:, 0]
-    head -= mean * (head @ mean) / (mean @ mean)
-    save_file(model.tensors, model.path, {"num_heads": "2", "labels": '["ripe"]'})
     logits = np.array([model.expected(path)[0] for path in paths])
     assert 2 < (logits > 0).sum() < 10
     return model, paths, logits

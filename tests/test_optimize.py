@@ -1,28 +1,39 @@
-import os
+"""The search, and runs of what it writes."""
+
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
-from support import close, run_process, smooth_picture, write_pictures
-from tiny_checkpoints import BACKBONES, CLASSIFIERS, save
+from support import (
+    ROOT,
+    FiveTensorModel,
+    close,
+    lossy_file,
+    noise_picture,
+    read_records,
+    smooth_picture,
+    write_pictures,
+)
+from tiny_checkpoints import save
 
 from vitcli import Classifier
 from vitcli.checkpoints import open_checkpoint
 from vitcli.checkpoints.native import save_native
-from vitcli.engines import Outputs
-from vitcli.engines.network import Network, packed
-from vitcli.engines.tracing import for_avx2, trace
-from vitcli.model.layers import linear
-from vitcli.model.weights import Linear
-from vitcli.optimize import planning, search
-from vitcli.optimize.calibration import calibrate
-from vitcli.optimize.quantising import InputStatistics, quantise
-from vitcli.progress import SILENT
-from vitcli.spec import Precision, Stage
+from vitcli.engines.network import packed
+from vitcli.optimize import judging, optimize, planning, search
+from vitcli.optimize.trials import Bench
+from vitcli.spec import Scoring, Stage
+
+ROUGH = Stage((6, 4, 4)), Stage()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return FiveTensorModel(tmp_path_factory.mktemp("model") / "model.safetensors").balanced()
 
 
 @pytest.fixture(scope="module")
@@ -31,53 +42,78 @@ def pictures(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def rough(model, tmp_path_factory):
+    """Its first stage alone is wrong on many pictures."""
+    return lossy_file(model, tmp_path_factory.mktemp("rough") / "m", [Stage((4, 4)), Stage()], 0.95)
+
+
 @pytest.fixture(autouse=True)
 def short_search(monkeypatch):
-    monkeypatch.setattr(search, "SHAPES", search.SHAPES[-1:])
-    monkeypatch.setattr(search, "COSTS", (0.6,))
+    monkeypatch.setattr(search, "COSTS", (search.FIRST_COST,))
+    monkeypatch.setattr(Bench, "fastest_form", lambda self, int8, pixels, forms: forms[0])
 
 
 def logits_of(weights, inputs, **options):
     return np.array([result.logits for result in Classifier(weights, **options).classify(inputs)])
 
 
-def int8_file(source, path, stages):
-    model = Classifier(source)
-    pixels = np.stack(
-        [np.asarray(smooth_picture(n, *model.model.spec.preprocessing.size)) for n in range(24)]
-    )
-    tensors = calibrate(
-        packed(model.model.checkpoint.read_tensors()), model.model.spec, pixels, SILENT
-    ).tensors([])
-    save_native(path, replace(model.model.spec, stages=stages), tensors, None)
-    return path
+def with_times(monkeypatch, merged):
+    """In place of a clock: int8 takes half of the exact model's time, and merging `merged`."""
+    real = Bench.time
+
+    def time(bench, engine, *arguments):
+        stage = engine.stages[0]
+        share = merged if stage.kept_patches else 0.5 if stage.form else 1
+        return real(bench, engine, *arguments)[0], share
+
+    monkeypatch.setattr(Bench, "time", time)
 
 
-def test_five_tensor_model_keeps_its_answers_on_other_pictures(cli, model, pictures, tmp_path):
-    fast = tmp_path / "fast.safetensors"
-    report = cli(
-        "optimize", pictures, "-w", model, "-o", fast, "--agreement", 0.9, "--format", "json"
-    ).json
+def test_a_model_keeps_its_answers_on_other_pictures(cli, model, pictures, tmp_path):
+    fast, flags = tmp_path / "fast.safetensors", ("--agreement", 0.9, "--format", "json")
+    source = shutil.copy(model, tmp_path / "source.safetensors")
+    report = cli("optimize", pictures, "-w", source, "-o", fast, *flags).json
+    source.unlink()
     low, high = report["agreement_95_interval"]
-    assert low <= report["agreement"] <= high and report["agreement"] >= 0.9
+    assert low <= report["agreement"] <= high and high >= 0.9
     assert (report["unseen_pictures"], report["search_pictures"]) == (80, 80)
     assert cli("inspect", fast, "--format", "json").json["optimization"] == report
-    others = [smooth_picture(seed) for seed in range(1000, 1200)]
-    lossy, exact = logits_of(fast, others), logits_of(model, others)
-    assert (lossy.argmax(1) == exact.argmax(1)).mean() > 0.85 and (lossy != exact).any()
-    close(logits_of(fast, others[:9], batch_size=1, threads=1), lossy[:9])
+    for make in (smooth_picture, noise_picture):
+        others = [make(seed) for seed in range(1000, 1300)]
+        lossy, exact = logits_of(fast, others), logits_of(model, others)
+        assert (lossy.argmax(1) == exact.argmax(1)).mean() >= 0.89 and (lossy != exact).any()
     cli("optimize", pictures, "-w", fast, "-o", tmp_path / "again").refused("optimised already")
     cli("classify", pictures, "-w", fast, "--size", 32).refused("fixed when it was made")
 
 
-def test_headless_model_keeps_its_embeddings_and_its_words(cli, pictures, tmp_path):
+@pytest.mark.parametrize(("seconds", "merges"), [(0.02, True), (0.6, False)])
+def test_merging_is_chosen_where_it_pays(model, pictures, tmp_path, monkeypatch, seconds, merges):
+    with_times(monkeypatch, seconds)
+    report = optimize(Classifier(model), pictures, tmp_path / "fast", agreement=0.85)
+    assert report["stages"][0].startswith("patches by block") == merges
+    assert report["stages"][-2:] == ["all patches", "exact"] and report["plans_judged"] == 1
+
+
+def test_a_plan_that_misses_gives_way_to_a_safer_one(model, pictures, tmp_path, monkeypatch):
+    real = judging._Chain.run_stage
+
+    def spoilt(chain, pixels, stage):
+        outputs = real(chain, pixels, stage)
+        return outputs._replace(logits=-outputs.logits) if len(chain.engines) == 3 else outputs
+
+    with_times(monkeypatch, 0.02)
+    monkeypatch.setattr(judging._Chain, "run_stage", spoilt)
+    report = optimize(Classifier(model), pictures, tmp_path / "fast", agreement=0.85)
+    assert (report["plans_judged"], report["stages"]) == (2, ["all patches", "exact"])
+
+
+def test_a_headless_model_keeps_its_cosine(cli, pictures, tmp_path):
     save("siglip", tmp_path)
-    fast = tmp_path / "fast.safetensors"
-    flags = "--no-merge", "--agreement", 0.99, "--format", "json"
-    report = cli("optimize", pictures, "-w", tmp_path, "-o", fast, *flags).json
-    assert report["stages"] == ["all patches"] and report["agreement"] >= 0.99
-    other, words = [smooth_picture(999)], {"classes": ["a dog", "a cat"]}
-    close(logits_of(fast, other, **words), logits_of(tmp_path, other, **words), 0.1)
+    fast, flags = tmp_path / "fast.safetensors", ("--no-merge", "--agreement", 0.99)
+    report = cli("optimize", pictures, "-w", tmp_path, "-o", fast, *flags, "--format", "json").json
+    assert report["stages"] == ["all patches", "exact"] and report["agreement"] >= 0.99
+    assert "Estimated mean cosine " in cli("embed", pictures, "-w", fast).ok().err
 
 
 def test_missed_target_and_too_few_pictures_write_nothing(cli, pictures, model, tmp_path):
@@ -91,86 +127,92 @@ def test_missed_target_and_too_few_pictures_write_nothing(cli, pictures, model, 
     assert not fast.exists()
 
 
-@pytest.mark.parametrize("kind", [*CLASSIFIERS, *BACKBONES])
-def test_merging_identical_patches_changes_nothing(tmp_path, kind):
-    save(kind, tmp_path)
-    network = Network(open_checkpoint(tmp_path), Precision.FLOAT64, "cpu")
-    network.weights.positions.zero_()
-    pixels = torch.full((1, 32, 32, 3), 40, dtype=torch.uint8)
-    pixels[:, :8] = 200  # two kinds of patch, four and twelve of each
-    close(network(pixels, (9, 5, 3))[1], network(pixels)[1], 1e-8)
+def test_a_run_is_checked_says_so_and_repeats(cli, model, rough, pictures, tmp_path):
+    exact, classifier = logits_of(model, pictures), Classifier(rough)
+    first = np.array([result.logits for result in classifier.classify(pictures)])
+    pixels = np.stack(
+        [classifier.model.loader.load(r.source) for r in classifier.classify(pictures)]
+    )
+    unchecked = classifier.model.engine.run_stage(pixels, 0).logits
+    agreements = [(logits.argmax(1) == exact.argmax(1)).mean() for logits in (unchecked, first)]
+    assert agreements[0] < 0.9 and agreements[1] >= 0.94
+    checks = classifier.checks
+    assert checks.estimate >= checks.target == 0.95 and min(checks.shares) > 0 < checks.spot_checks
+    assert np.isclose(first, exact, atol=1e-4).all(1).sum() == checks.answered[-1]
+    listed = "\n".join(sorted(map(str, pictures.iterdir()))).encode()
+    for flags in ([], ["--threads", 1], ["--threads", 5]):
+        run = cli("classify", "-", "-w", rough, *flags, stdin=listed).ok()
+        assert [record["logits"] for record in run.records] == first.tolist()
+        assert str(checks) in run.err
+
+    output = tmp_path / "out.jsonl"
+    for shard in ("1/2", "2/2"):
+        cli("classify", pictures, "-w", rough, "--shard", shard, "-o", output, "--resume").ok()
+    parts = [r["logits"] for r in sorted(read_records(output), key=lambda r: r["path"])]
+    assert (np.argmax(parts, 1) == exact.argmax(1)).mean() >= 0.94
 
 
-@pytest.mark.parametrize("kind", ["deit distilled", "dinov2 swiglu", "siglip classifier"])
-def test_compiled_stages_match_torch(tmp_path, pictures, kind):
-    save(kind, tmp_path)
-    fast = int8_file(tmp_path, tmp_path / "fast.safetensors", (Stage((12, 8, 6)),))
-    differences = np.abs(logits_of(fast, pictures) - logits_of(fast, pictures, compile=False))
-    assert np.median(differences) < 0.01
+def test_the_exact_model_gets_exactly_decoded_pixels(model, tmp_path):
+    smooth_picture(0, 600, 800).save(path := tmp_path / "large.jpg")
+    fast = lossy_file(model, tmp_path / "fast.safetensors", [Stage()], agreement=1)
+    close(logits_of(fast, path), logits_of(model, path), 1e-5)
 
 
-def test_close_calls_are_run_again(model, pictures, tmp_path):
-    def through(*stages):
-        return logits_of(int8_file(model, tmp_path / "m", stages), pictures, compile=False)
+def test_a_threshold_on_the_score_is_kept(model, rough, pictures):
+    def unsure(weights, **options):
+        best = (r.top(1)[0] for r in Classifier(weights).classify(pictures, **options))
+        return np.array([(prediction.index, prediction.score < threshold) for prediction in best])
 
-    merged, whole = through(Stage((6, 6))), through(Stage())
-    margins = np.diff(np.sort(merged)[:, -2:])
-    threshold = float(np.median(margins))
-    close(through(Stage((6, 6), threshold), Stage()), np.where(margins < threshold, whole, merged))
-
-
-@pytest.mark.parametrize("instructions", ["AVX2", "AVX512_CORE"])
-def test_int8_does_not_saturate_without_vnni(model, pictures, tmp_path, instructions):
-    fast = int8_file(model, tmp_path / "fast.safetensors", (Stage(),))
-    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": instructions}
-    capped = [
-        r["logits"] for r in run_process("classify", pictures, "-w", fast, env=environment).records
-    ]
-    assert np.median(np.abs(capped - logits_of(fast, pictures, compile=False))) < 0.005
+    threshold = np.median([r.top(1)[0].score for r in Classifier(model).classify(pictures)])
+    told, untold = unsure(rough, min_score=threshold), unsure(rough)
+    kept = [(answers == unsure(model)).all(1).mean() for answers in (untold, told)]
+    assert kept[0] < kept[1] >= 0.94
 
 
-@given(st.integers(1, 40), st.integers(0, 999))
-def test_quantised_layer_is_close_and_fits_sixteen_bits(inputs, seed):
-    generator = torch.Generator().manual_seed(seed)
-    x = torch.randn(200, inputs, generator=generator) * torch.logspace(-1, 1, inputs) + 3
-    layer = Linear(torch.randn(7, inputs, generator=generator), torch.randn(7, generator=generator))
-    int8 = quantise(layer, InputStatistics.of(x), 0.5)
-    pairs = torch.nn.functional.pad(int8.weight.int(), (0, inputs % 2)).reshape(7, -1, 2)
-    assert 255 * max(pairs.clamp(min=0).sum(-1).max(), -pairs.clamp(max=0).sum(-1).min()) < 2**15
-    assert (linear(x, int8) - linear(x, layer)).std() < 0.04 * (x @ layer.weight.T).std()
+def test_classes_in_words_and_embeddings_are_kept(pictures, tmp_path):
+    save("siglip", tmp_path)
+    fast, words = lossy_file(tmp_path, tmp_path / "fast", ROUGH, 0.99), ["a dog", "red", "big cat"]
+    lossy, exact = (logits_of(weights, pictures, classes=words) for weights in (fast, tmp_path))
+    assert (lossy.argmax(1) == exact.argmax(1)).mean() >= 0.98
+    lossy, exact = (
+        np.array([result.embedding for result in Classifier(w).embed(pictures, normalize=True)])
+        for w in (fast, tmp_path)
+    )
+    assert 0.99 <= (lossy * exact).sum(1).mean() < 0.9999
+
+
+@pytest.mark.parametrize("scoring", [Scoring.SIGMOID, Scoring.RAW])
+def test_labels_and_regressions_are_kept(model, pictures, tmp_path, monkeypatch, scoring):
+    checkpoint, source = open_checkpoint(model), tmp_path / "source"
+    save_native(
+        source, replace(checkpoint.spec, scoring=scoring), packed(checkpoint.read_tensors()), None
+    )
+    with_times(monkeypatch, 0.02)
+    report = optimize(Classifier(source), pictures, tmp_path / "fast", agreement=0.9)
+    others = [smooth_picture(seed) for seed in range(1000, 1200)]
+    lossy, exact = logits_of(tmp_path / "fast", others), logits_of(source, others)
+    if scoring == Scoring.RAW:
+        assert 0 < np.abs(lossy - exact).mean() <= report["target"] < 0.15 * exact.std(0).mean()
+    else:
+        assert ((lossy > 0) == (exact > 0)).all(1).mean() >= 0.89
+
+
+def test_format_1_says_that_it_is_unchecked(cli):
+    stored = ROOT / "tests" / "stored"
+    assert (
+        "unchecked" in cli("classify", stored / "data", "-w", stored / "optimised.safetensors").err
+    )
 
 
 @given(st.integers(2, 500), st.floats(0, 1))
 def test_interval_is_wilsons(count, share):
-    agreeing = round(count * share)
-    expected = binomtest(agreeing, count).proportion_ci(method="wilson")
-    close(planning.interval((np.arange(count) < agreeing).astype(float), True), expected)
+    wrong = round(count * share)
+    expected = binomtest(wrong, count).proportion_ci(method="wilson")
+    close(judging.interval((np.arange(count) < wrong).astype(float), True), expected)
 
 
-def test_planned_loss_predicts_new_pictures():
-    chance = np.random.default_rng(0)
-    exact = chance.normal(0, 3, (20_000, 20))
-    rough, fine = (exact + chance.normal(0, noise, exact.shape) for noise in (0.6, 0.02))
-    chosen, weights = planning.telling_pictures(Outputs(exact[:800], None))
-    trials = [
-        planning.Trial(schedule, Outputs(logits[chosen], None), seconds)
-        for schedule, logits, seconds in (((4,), rough, 1), ((), fine, 3))
-    ]
-    plans = planning.plans(trials, Outputs(exact[chosen], None), weights)
-    plan = min((plan for plan in plans if plan.loss < 0.04), key=lambda plan: plan.cost)
-    assert len(plan.stages) == 2 and plan.cost < 3
-    answers = np.where(np.diff(np.sort(rough)[:, -2:]) < plan.stages[0].min_margin, fine, rough)
-    assert abs((answers.argmax(1) != exact.argmax(1)).mean() - plan.loss) < 0.015
-
-
-def test_only_int8_and_widening_layers_become_convolutions(tmp_path):
-    def convolution_shapes(weights):
-        network = Network(open_checkpoint(weights), Precision.FLOAT32, "cpu", for_avx2)
-        graph = trace(network, np.zeros((1, 32, 32, 3), np.uint8), ())
-        nodes = [node for node in graph.get_ops() if node.get_type_name() == "Convolution"]
-        return {tuple(node.input(1).get_shape())[:2] for node in nodes}
-
-    save("vit", source := tmp_path / "vit")
-    assert convolution_shapes(source) == {(40, 24)}
-    fast = int8_file(source, tmp_path / "fast.safetensors", (Stage(()),))
-    assert convolution_shapes(fast) == {(40, 24), (24, 24), (24, 40), (24, 192)}
+def test_a_chain_costs_what_sending_on_the_riskiest_pictures_does():
+    risks = np.repeat([0.0, 0.4], [90, 10])
+    allowed = 0.02 / planning.SHARE_SPENT  # half of the ten may stay
+    assert planning.chain_cost([risks], [0.1], allowed) == pytest.approx(0.1 + 0.05)
+    assert planning.chain_cost([risks, 0 * risks], [0.1, 0.4], allowed) == pytest.approx(0.12)

@@ -1,19 +1,20 @@
 """Needs a CUDA device, and neither the network nor OpenVINO: `make gpu`."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
-from support import FiveTensorModel, close, smooth_picture, write_classes, write_pictures
+from support import (
+    FiveTensorModel,
+    close,
+    lossy_file,
+    smooth_picture,
+    write_classes,
+    write_pictures,
+)
 
 from vitcli import Classifier
-from vitcli.checkpoints.native import save_native
 from vitcli.engines import cuda
-from vitcli.engines.network import packed
 from vitcli.explain import Explainer
-from vitcli.optimize.calibration import calibrate
-from vitcli.progress import SILENT
 from vitcli.spec import Stage
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -45,16 +46,9 @@ def test_compiled(model, paths, monkeypatch, caplog, dtype, tolerance):
 
 
 def test_optimised_file(model, paths, tmp_path):
-    exact, fast = Classifier(model), tmp_path / "fast.safetensors"
-    pixels = np.stack([np.asarray(smooth_picture(seed, 16, 16)) for seed in range(24)])
-    tensors = calibrate(
-        packed(exact.model.checkpoint.read_tensors()), exact.model.spec, pixels, SILENT
-    ).tensors([])
-    save_native(
-        fast, replace(exact.model.spec, stages=(Stage((8, 8), 0.5), Stage())), tensors, None
-    )
-    on_gpu, on_cpu = (logits_of(fast, paths, device=d, compile=False) for d in ("cuda", "cpu"))
-    assert np.median(np.abs(on_gpu - on_cpu)) < 0.005
+    fast = lossy_file(model, tmp_path / "fast.safetensors", (Stage((8, 8)), Stage()))
+    on_gpu = logits_of(fast, paths, device="cuda")
+    assert (on_gpu.argmax(1) == logits_of(model, paths, device="cuda").argmax(1)).mean() > 0.85
 
 
 def test_batch_shrinks_when_memory_runs_out(tmp_path):

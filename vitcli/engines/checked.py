@@ -1,5 +1,6 @@
 """The pipeline for an optimised model: pictures whose first answer is in doubt go round again."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +16,7 @@ from vitcli.storage.outputs import is_stream
 
 # A follow-up counts from a fixed number of pictures later, not from when it happens to end. So
 # the records do not depend on timing, and a long run can still keep many cores busy.
-SHORTEST_LAG, LONGEST_LAG, LAG_SHARE = 4, 2048, 1 / 32
+LONGEST_LAG, LAG_SHARE = 2048, 1 / 32
 PAUSED: Row = PAUSE, ""
 
 
@@ -51,7 +52,7 @@ class CheckedRun:
             for source, answer in rows:
                 if source is not PAUSE:
                     seen += 1
-                    lag = min(LONGEST_LAG, SHORTEST_LAG + int(seen * LAG_SHARE))
+                    lag = min(LONGEST_LAG, int(max(1, math.log2(seen)) + seen * LAG_SHARE))
                     self._learn(until=seen - lag)
                     self._judge(_Case(source, answer, first), seen, lag)
                     # Follow-ups wait for company, but not for long.

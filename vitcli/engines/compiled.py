@@ -27,7 +27,11 @@ class CompiledEngine(Engine):
             self.precision = Precision.FLOAT32
         self._compiled: dict[tuple[bool, int], Compiled] = {}
         self._opening = threading.Lock()
-        self.compiled(self.spec.architecture.channels <= 4, 0)  # bad weights fail before any output
+        # Now, so that bad weights fail before any output, and no run stops half-way to compile.
+        from_pictures = self.spec.architecture.channels <= 4
+        if not self.compiled(from_pictures, 0).was_cached:
+            for stage in range(1, len(self.stages)):
+                self.compiled(from_pictures, stage)
 
     def rows_of(self, stage: int) -> int:
         """The graph's shape is fixed and a short batch pays for all of it, so it stays small."""

@@ -53,15 +53,15 @@ class Compiled:
             "ENABLE_CPU_PINNING": False,  # parallel runs would pin themselves to the same cores
         }
         form = example.shape, str(example.dtype), precision
-        key = identity and cache.key_of(identity, form, cache.code_version(), _machine())
-        if not (key and (model := self._import(cache.fetch(str(key))))):
+        key = cache.key_of(identity, form, cache.code_version(), _machine()) if identity else None
+        model = self._import(cache.fetch(key)) if key else None
+        self.was_cached = model is not None
+        if model is None:
             if key:
                 log.info("Compiling %s for this CPU. Later runs skip this.", name)
             model = self._compile(name, make_function, example)
             if key:
-                cache.store(
-                    str(key), lambda path: path.write_bytes(model.export_model().getbuffer())
-                )
+                cache.store(key, lambda path: path.write_bytes(model.export_model().getbuffer()))
         self.model, self._idle = model, SimpleQueue[Any]()
         for _ in range(streams):
             request = model.create_infer_request()

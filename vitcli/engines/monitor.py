@@ -20,7 +20,7 @@ SHARE_SPENT = 0.85
 PICTURES_AHEAD = 16
 # Easy pictures must not pay for a long stretch of hard ones: allowances saved, at the most.
 MOST_SAVED = 14
-MEMORY, FEWEST_SAMPLES = 24, 3
+MEMORY, FEWEST_SAMPLES = 32, 2
 LONGEST_UNCHECKED = 40
 # Log odds that a stage is wrong where it looks sure. Above the first, all its answers are checked.
 DISTRUSTED_FROM, MOST_DISTRUST = 1.0, 6.0
@@ -102,7 +102,7 @@ class Checks:
         self.expected_loss += expected_loss
 
     def __str__(self) -> str:
-        form = ".1%" if self.measure == "agreement" else ".4g"
+        form = ".1%" if self.measure == "agreement" else "#.4g"
         *lossy, exact = (f"{share:.1%}" for share in self.shares)
         stages = "".join(f"stage {number} {share}, " for number, share in enumerate(lossy, 1))
         return (
@@ -201,8 +201,10 @@ class Monitor:
         """Against the exact model: a stage has the errors of those after it too."""
         usual: list[Sizes] = []
         for known in reversed(self._errors):
-            # Few samples tend to miss the large errors.
-            own = {k: size * (1 + 1 / n) for k, (size, n) in known.items() if n >= FEWEST_SAMPLES}
+            # Few samples tend to miss the large errors, and the stored ones are of other pictures.
+            own = {
+                k: size * (1 + 4 / n**1.5) for k, (size, n) in known.items() if n >= FEWEST_SAMPLES
+            }
             later = usual[0] if usual else dict.fromkeys(own, 0.0)
             usual.insert(
                 0, {k: self.decision.combined(own[k], later[k]) for k in own if k in later}

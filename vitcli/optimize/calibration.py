@@ -2,17 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vitcli.model.layers import convolution, linear
-from vitcli.model.lossy import INT8, NARROW, int8_layer, narrowed
-from vitcli.model.weights import Linear, linear_named
+from vitcli.model.lossy import INT8, NARROW, narrowed, weight_steps
 from vitcli.optimize.narrowing import Narrowing
-from vitcli.optimize.quantising import InputStatistics, input_grid, pixel_grid
+from vitcli.optimize.quantising import InputStatistics, input_grid, pixel_grid, rounding_harm
 from vitcli.optimize.watching import Watcher
 from vitcli.vectors import Array, Tensors
 
@@ -90,20 +87,15 @@ class Calibration:
         return {f"{NARROW}.{name}": tensor for name, tensor in (bases | grids).items()}
 
     def _harms(self, options: dict[str, list[Tensor]], pixels: Array) -> Tensors:
-        def exact(name: str) -> Linear:
-            return replace(linear_named(self.floats, name), product=convolution)
-
-        layers = {
-            name: [replace(int8_layer(exact(name), grid), product=convolution) for grid in grids]
+        row_steps = {
+            name: [weight_steps(self.floats[f"{name}.weight"] * grid[1]) for grid in grids]
             for name, grids in options.items()
         }
         harms: Tensors = defaultdict(lambda: torch.zeros(()))
         for seen in self._watcher.layers(self.floats, pixels):
             for name, layer in seen.items():
-                x, gradient = layer.inputs.float(), layer.output_gradient.float()
-                y = linear(x, exact(name))
-                errors = ((linear(x, option) - y) * gradient for option in layers[name])
-                harms[name] = harms[name] + torch.stack([e.sum(-1).square().sum() for e in errors])
+                pairs = zip(options[name], row_steps[name], strict=True)
+                harms[name] = harms[name] + torch.stack([rounding_harm(layer, *p) for p in pairs])
             if self._narrowing:
                 self._narrowing.weigh(seen)
         return harms

@@ -32,8 +32,9 @@ from vitcli.storage.outputs import MODEL_SUFFIXES, claim
 from vitcli.vectors import Array
 
 FEWEST_PICTURES = 40
-# Close calls are run again, so a classifier's first stage can afford more harm.
-NARROWING_FOR_CLASSES, NARROWING_FOR_VALUES = 4, 1
+# Close calls are run again, so a classifier's first stage can afford more harm. The
+# first of these factors that pays is taken.
+NARROWING_FOR_CLASSES, NARROWING_FOR_VALUES = (8, 2), (1,)
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +106,8 @@ def _optimize(
     search = Search(bench, calibration, seen, (decision, closeness), exact_seconds)
     forms = [Form(), Form(convolutions=False), *[Form(bfloat16=True)] * bfloat16]
     plans = [search.unmerged(forms)]
-    factor = NARROWING_FOR_VALUES if isinstance(decision, Closeness) else NARROWING_FOR_CLASSES
-    if merge and (merged := search.merged(plans[0], factor)) is not plans[0]:
+    factors = NARROWING_FOR_VALUES if isinstance(decision, Closeness) else NARROWING_FOR_CLASSES
+    if merge and (merged := search.merged(plans[0], factors)) is not plans[0]:
         plans.insert(0, merged)
 
     for number, plan in enumerate(plans, 1):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vitcli.model.lossy import weight_steps
+from vitcli.optimize.watching import Seen
 from vitcli.spec import Preprocessing
 
 HEADROOM = 1.3
@@ -64,6 +65,17 @@ def pixel_grid(seen: InputStatistics, preprocessing: Preprocessing) -> Tensor:
         for values in (preprocessing.mean, preprocessing.std)
     )
     return torch.stack([seen.mean, preprocessing.rescale / std, mean / preprocessing.rescale])
+
+
+def rounding_harm(seen: Seen, grid: Tensor, row_steps: Tensor) -> Tensor:
+    """The squared error that rounding and clipping add to the answer, to first order."""
+    mean, step, shift = grid.float()
+    levels = seen.inputs / step + shift
+    errors = (levels.round().clamp_(0, 255) - levels) * step
+    of_inputs = (errors * seen.input_gradient).sum(-1).square()
+    # A weight's error is uniform over its step, and the bias makes up for the mean input.
+    of_rows = (seen.output_gradient * row_steps[:, 0]).square().sum(-1) / 12
+    return torch.sum(of_inputs + of_rows * (levels - (mean / step + shift)).square().sum(-1))
 
 
 def _input_steps(weight: Tensor, variance: Tensor, finest: Tensor) -> Tensor:

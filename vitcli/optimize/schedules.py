@@ -1,24 +1,14 @@
-"""Token-merging schedules of a given shape and cost."""
-
-from dataclasses import dataclass
+"""Token-merging schedules of a given cost."""
 
 from vitcli.spec import ModelSpec
 
 Schedule = tuple[int, ...]
 
 FEWEST_PATCHES = 4
-MERGES = 6
-
-
-@dataclass(frozen=True)
-class Shape:
-    start: float
-    """The share of the depth at which merging may begin; a high cost puts it off."""
-    decay: float
-    """The share of patches that each later merge keeps."""
-
-
-SHAPES = (Shape(2 / 12, 0.66), Shape(2 / 12, 0.85))
+# Where merges may stand, in twelfths of the depth: the first blocks have to see every patch, and
+# in the last ones a merge costs nearly what it saves.
+MERGES_AT = (2, 3, 4, 5, 6, 8, 10)
+KEPT_BY_A_MERGE = 0.75
 
 
 def relative_cost(schedule: Schedule, spec: ModelSpec) -> float:
@@ -30,20 +20,14 @@ def relative_cost(schedule: Schedule, spec: ModelSpec) -> float:
     return tokens / (len(schedule) * spec.num_patches)
 
 
-def schedule_for(shape: Shape, cost: float, spec: ModelSpec) -> Schedule:
-    """The schedule of that shape whose relative cost is nearest to `cost`."""
+def schedule_for(cost: float, spec: ModelSpec) -> Schedule:
+    """The schedule whose relative cost is nearest to `cost`. A high one puts merging off."""
     depth, patches = spec.architecture.encoder.depth, spec.num_patches
-    start, spacing = round(shape.start * depth), max(1, round(depth / MERGES))
+    merges = [sum(round(at * depth / 12) <= block for at in MERGES_AT) for block in range(depth)]
 
-    def keeping(first_share: float) -> Schedule:
-        shares = (
-            1
-            if block < start
-            else min(1, first_share * shape.decay ** ((block - start) // spacing))
-            for block in range(depth)
-        )
-        kept = [min(patches, max(FEWEST_PATCHES, round(share * patches))) for share in shares]
-        return tuple(kept)
+    def keeping(scale: float) -> Schedule:
+        shares = (min(1, scale * KEPT_BY_A_MERGE**count) if count else 1 for count in merges)
+        return tuple(min(patches, max(FEWEST_PATCHES, round(share * patches))) for share in shares)
 
-    options = (keeping(0.05 * 1.02**step) for step in range(240))
+    options = (keeping(0.1 * 1.02**step) for step in range(240))
     return min(options, key=lambda schedule: abs(relative_cost(schedule, spec) - cost))

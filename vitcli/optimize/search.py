@@ -8,14 +8,13 @@ from vitcli.engines import Outputs
 from vitcli.engines.monitor import Decision
 from vitcli.optimize import planning
 from vitcli.optimize.calibration import Calibration
-from vitcli.optimize.schedules import SHAPES, relative_cost, schedule_for
+from vitcli.optimize.schedules import relative_cost, schedule_for
 from vitcli.optimize.trials import Bench, Trial
 from vitcli.optimize.watching import answer_errors
 from vitcli.spec import Form, Stage
 from vitcli.vectors import Array, Tensors
 
-SHAPE_PICTURES, SHAPE_COST = 48, 0.46
-COSTS = (0.33, 0.39, 0.46, 0.55, 0.66, 0.8)
+COSTS, FIRST_COST = (0.3, 0.38, 0.47, 0.58, 0.7, 0.84), 0.47
 # With few tokens, reading the weights takes most of the time, so pictures share it.
 MERGED_ROWS = 4
 # Each stage is one more model to load, hold and check, so it has to earn that.
@@ -66,39 +65,39 @@ class Search:
                 break
         return min(plans, key=lambda plan: plan.cost)
 
-    def merged(self, base: Plan, narrowing_factor: float) -> Plan:
-        """With a merged and narrowed stage in front of `base`, or `base` where none pays."""
+    def merged(self, base: Plan, narrowing_factors: Sequence[float]) -> Plan:
+        """With a merged, and perhaps narrowed, stage in front; `base` where none pays."""
         spec, (last,) = self.bench.model.spec, base.trials
-        form = replace(last.stage.form or Form(), rows=MERGED_ROWS)
-        few, errors = slice(SHAPE_PICTURES), {}
-        for schedule, shape in {schedule_for(s, SHAPE_COST, spec): s for s in SHAPES}.items():
-            probe = self.bench.trial(
-                base.stored, Stage(schedule, form=form), self.pixels[few], "Shapes"
-            )
-            errors[shape] = answer_errors(*probe.outputs, last.outputs.rows(few))
-        shape = min(errors, key=errors.__getitem__)
-        schedule = schedule_for(shape, SHAPE_COST, spec)
-        # Narrowing may do as much harm for the work that it saves as merging does.
-        blocks_saved = len(schedule) * max(1 - relative_cost(schedule, spec), 0.01)
-        price = narrowing_factor * errors[shape] ** 2 / blocks_saved
-        shares = [kept / spec.num_patches for kept in schedule]
-        narrow = self.calibration.narrow(shares, price, base.spared)
-
-        plans: dict[int, Plan] = {}
-        at: int | None = COSTS.index(SHAPE_COST)
-        while at is not None:
-            stage = Stage(schedule_for(shape, COSTS[at], spec), form=form, narrowed=bool(narrow))
-            trial = self.bench.trial(
-                base.stored | narrow, stage, self.pixels, f"Schedule {len(plans) + 1}"
-            )
-            doubtful = planning.in_doubt(self.decisions[0], trial.outputs)
-            trial = self._measured(trial, doubtful, last.outputs.rows(doubtful))
-            plans[at] = self._plan([trial, last], base.stored | narrow, base.spared)
-            best = min(plans, key=lambda index: plans[index].cost)
+        form, costs = replace(last.stage.form or Form(), rows=MERGED_ROWS), dict[int, float]()
+        at: int | None = COSTS.index(FIRST_COST)
+        best = None
+        while at is not None:  # downhill, to a cost whose neighbours are both worse
+            plan = self._in_front(Stage(schedule_for(COSTS[at], spec), form=form), {}, base)
+            best, costs[at] = _cheaper(best or plan, plan), plan.cost
+            centre = min(costs, key=costs.__getitem__)
             at = next(
-                (n for n in (best - 1, best + 1) if n not in plans and 0 <= n < len(COSTS)), None
+                (n for n in (centre + 1, centre - 1) if n not in costs and 0 <= n < len(COSTS)),
+                None,
             )
-        return min(base, *plans.values(), key=lambda plan: plan.cost)
+        assert best
+        stage, schedule = best.trials[0].stage, best.trials[0].stage.kept_patches
+        # Narrowing may do harm for the work that it saves, in proportion to what merging does.
+        blocks_saved = len(schedule) * max(1 - relative_cost(schedule, spec), 0.01)
+        price = answer_errors(*best.trials[0].outputs, last.outputs) ** 2 / blocks_saved
+        shares = [kept / spec.num_patches for kept in schedule]
+        for factor in narrowing_factors:
+            if narrow := self.calibration.narrow(shares, factor * price, base.spared):
+                plan = self._in_front(replace(stage, narrowed=True), narrow, base)
+                if plan.cost < best.cost:
+                    return _cheaper(base, plan)
+        return _cheaper(base, best)
+
+    def _in_front(self, stage: Stage, narrow: Tensors, base: Plan) -> Plan:
+        (last,), description = base.trials, "Narrowed" if narrow else "Merged"
+        trial = self.bench.trial(base.stored | narrow, stage, self.pixels, description)
+        doubtful = planning.in_doubt(self.decisions[0], trial.outputs)
+        trial = self._measured(trial, doubtful, last.outputs.rows(doubtful))
+        return self._plan([trial, last], base.stored | narrow, base.spared)
 
     def _measured(self, trial: Trial, rows: Array, better: Outputs) -> Trial:
         errors = planning.usual_errors(self.decisions, trial.outputs.rows(rows), better)
@@ -114,3 +113,7 @@ class Search:
         cost = planning.chain_cost(losses, [t.stage.cost for t in trials], decision.allowed)
         log.debug("%s costs %.3f", trials[0].stage, cost)
         return Plan(tuple(trials), stored, spared, cost * COST_OF_A_STAGE ** (len(trials) - 1))
+
+
+def _cheaper(first: Plan, second: Plan) -> Plan:
+    return first if first.cost <= second.cost else second

@@ -9,6 +9,7 @@ from vitcli.checkpoints import Checkpoint
 from vitcli.engines import Engine, LoadedModel, Outputs, open_engine
 from vitcli.engines.choosing import uses_openvino
 from vitcli.engines.engine import joined
+from vitcli.model.lossy import INT8
 from vitcli.progress import Progress
 from vitcli.spec import Form, Precision, Stage
 from vitcli.vectors import Array, Tensors
@@ -58,14 +59,12 @@ class Bench:
     def fastest_form(self, int8: Tensors, pixels: Array, forms: Sequence[Form]) -> Form:
         """By timing the first blocks alone, which compile in a moment."""
         spec = self.model.spec
-        depth = min(spec.architecture.encoder.depth, BLOCKS_TIMED + 1)  # the last does little
+        all_blocks = spec.architecture.encoder.depth
+        depth = min(all_blocks, BLOCKS_TIMED + 1)  # the last does little
         encoder = replace(spec.architecture.encoder, depth=depth)
         spec = replace(spec, architecture=replace(spec.architecture, encoder=encoder))
         model = replace(self.model, checkpoint=replace(self.model.checkpoint, spec=spec))
-        later = tuple(
-            f"int8.blocks.{index}."
-            for index in range(depth, self.model.spec.architecture.encoder.depth)
-        )
+        later = tuple(f"{INT8}.blocks.{index}." for index in range(depth, all_blocks))
         int8 = {name: grid for name, grid in int8.items() if not name.startswith(later)}
         short, few = replace(self, model=model), pixels[:PICTURES_TIMED]
         return min(
