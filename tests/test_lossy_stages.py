@@ -74,13 +74,12 @@ def test_narrowing_finds_the_few_directions_that_tokens_have(tmp_path):
     model = FiveTensorModel(tmp_path / "m.safetensors", patch=2, width=128, depth=3)
     save_file({k: v / 4 for k, v in model.tensors.items()}, model.path, {"num_heads": "2"})
     fast = lossy_file(model, tmp_path / "fast.safetensors", [Stage(narrowed=True)], 0.9, 0.01)
-    plain = lossy_file(model, tmp_path / "plain.safetensors", [Stage()])
     assert (
         len(open_checkpoint(fast).read_tensors()["narrow.blocks.0.before_attention.encode"]) == 32
     )
     exact = Classifier(model).model.engine.run(pictures(8)).logits
-    errors = [np.abs(in_torch(path, pictures(8)) - exact).mean() for path in (fast, plain)]
-    assert errors[0] < 1.5 * errors[1] and fast.stat().st_size < 1.1 * model.path.stat().st_size
+    assert np.abs(in_torch(fast, pictures(8)) - exact).max() < 0.1 * exact.std()
+    assert fast.stat().st_size < 1.1 * model.path.stat().st_size
 
 
 @pytest.mark.parametrize("kind", ["deit distilled", "dinov2 swiglu", "siglip classifier"])
