@@ -50,5 +50,6 @@ samples: .venv/installed
 
 .venv-timm/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-timm
-	.venv-timm/bin/pip install --quiet -e . torch==2.14.1 torchvision==0.29.1 timm pytest hypothesis
+	.venv-timm/bin/pip install --quiet -e . torch==2.14.1 torchvision==0.29.1 \
+		timm open_clip_torch peft transformers onnx onnxruntime pytest hypothesis
 	touch $@

@@ -45,7 +45,7 @@ def test_classifiers(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["vit", "deit distilled", "dinov2 swiglu", "clip vision", "siglip vision"]
+    "kind", ["vit", "deit distilled", "dinov2 swiglu", "dinov3", "clip vision", "siglip vision"]
 )
 def test_names_that_transformers_uses_in_memory(tmp_path, kind):
     save(kind, tmp_path / "usual")
@@ -68,6 +68,8 @@ def test_embeddings(cli, tmp_path, photos, kind):
         expected = {
             "vit backbone": lambda: tokens[:, 0],
             "dinov2 backbone": lambda: torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1),
+            "dinov3": lambda: output.pooler_output,
+            "dinov3 gated": lambda: output.pooler_output,
             "clip vision": lambda: output.image_embeds,
             "siglip vision": lambda: output.pooler_output,
         }[kind]()

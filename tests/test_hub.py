@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from support import SAMPLES, free_port, run_process
+from tiny_checkpoints import save, save_adapter
 
 COMMIT = "a" * 40
 WEIGHTS = (SAMPLES / "digits.safetensors").read_bytes()
@@ -68,6 +69,15 @@ def test_downloaded_model_needs_no_hub(hub):
     assert not hub.asked
 
 
+def test_adapter_is_downloaded_once(hub, tmp_path):
+    save_adapter(save("vit", tmp_path / "base")[0], tmp_path / "lora", tmp_path / "base")
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "lora").iterdir()}
+    assert b"adapter_model.safetensors over" in hub.inspect().ok().out
+    hub.asked.clear()
+    hub.inspect().ok()
+    assert not hub.asked
+
+
 @pytest.mark.parametrize(
     ("where", "answer", "cause"),
     [
@@ -97,6 +107,7 @@ def test_no_connection_is_named_also_after_half_a_download(hub):
         ({"model_type": "swin"}, "'swin'"),
         ({"model_type": "vit", "hidden_act": "relu"}, "'relu'"),
         ({"architecture": "resnet50"}, "'resnet50'"),
+        ({"model_cfg": {"vision_cfg": {"timm_model_name": "convnext"}}}, "'convnext'"),
     ],
 )
 def test_unsupported_model_is_refused_before_its_weights(hub, config, cause):

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers itself."""
 
+import torch
 import transformers as hf
 from support import randomise
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
@@ -25,6 +26,7 @@ TEXT = SIZES | {
     "bos_token_id": 1,
     "pad_token_id": 0,
 }
+NO_BIASES = {f"{part}_bias": False for part in ("query", "value", "proj", "mlp")}
 STRETCH = {"size": {"height": 32, "width": 32}}
 CROP = {"size": {"shortest_edge": 37}, "crop_size": {"height": 32, "width": 32}}
 
@@ -41,6 +43,12 @@ def deit(cls):
 
 def dinov2(cls, **options):
     return cls(cls.config_class(**DINO, **options)), hf.BitImageProcessorPil(**CROP)
+
+
+def dinov3(**options):
+    """Its own processor needs torchvision, so it gets ViT's."""
+    config = hf.DINOv3ViTConfig(**VISION | {"num_attention_heads": 2} | options)
+    return hf.DINOv3ViTModel(config), hf.ViTImageProcessorPil(**STRETCH)
 
 
 def clip(cls):
@@ -72,6 +80,10 @@ CLASSIFIERS = {
 BACKBONES = {
     "vit backbone": lambda: vit(hf.ViTModel),
     "dinov2 backbone": lambda: dinov2(hf.Dinov2Model),
+    "dinov3": lambda: dinov3(num_register_tokens=2),
+    "dinov3 gated": lambda: dinov3(
+        use_gated_mlp=True, hidden_act="silu", rope_theta=30.0, **NO_BIASES
+    ),
     "clip": lambda: clip(hf.CLIPModel),
     "clip vision": lambda: clip(hf.CLIPVisionModelWithProjection),
     "siglip": lambda: siglip(hf.SiglipModel),
@@ -97,3 +109,15 @@ def save(kind, folder, **options):
     if kind in ("clip", "siglip"):
         word_tokenizer().save_pretrained(folder)
     return network, processor
+
+
+def save_adapter(network, folder, base, **options):
+    """`network` with a random LoRA adapter, which PEFT saves in `folder`."""
+    import peft
+
+    config = peft.LoraConfig(**{"r": 2, "lora_alpha": 3, "target_modules": ["q_proj"]} | options)
+    adapted = peft.get_peft_model(network, config)
+    config.base_model_name_or_path = str(base)
+    randomise(torch.nn.ParameterList(p for p in adapted.parameters() if p.requires_grad), seed=1)
+    adapted.eval().save_pretrained(folder, save_embedding_layers=False)
+    return adapted

@@ -52,6 +52,14 @@ class Job:
     loader: Loader
     working_folder: str
 
+    @classmethod
+    def of(cls, model: LoadedModel, options: EngineOptions) -> "Job":
+        """With names that hold in a worker's own working folder."""
+        checkpoint, name = model.checkpoint, model.checkpoint.name
+        name = os.path.abspath(name) if os.path.exists(name) else name
+        overrides = replace(checkpoint.overrides, base=checkpoint.base)
+        return cls(name, overrides, checkpoint.fingerprint, options, model.loader, os.getcwd())
+
 
 class Worker:
     def __init__(self, job: Job) -> None:
@@ -160,10 +168,7 @@ class RayRunner:
             return
         with connected(self.address) as ray:
             options, count, resources = plan_workers(ray.nodes(), model.options)
-            checkpoint, name = model.checkpoint, model.checkpoint.name
-            name = os.path.abspath(name) if os.path.exists(name) else name
-            identity = name, checkpoint.overrides, checkpoint.fingerprint
-            job = Job(*identity, options, model.loader, os.getcwd())
+            job = Job.of(model, options)
             with closing(Pool(ray, job, min(count, len(work)), resources)) as pool:
                 yield from pool.rows(work)
 

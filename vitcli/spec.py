@@ -16,7 +16,10 @@ DEFAULT_SAMPLE = 1000
 DEFAULT_PROMPT = "This is a photo of {}."
 # Users' unfinished work holds digests of records. A field that is added to one is named here, and
 # counts in a digest only where it is set.
-LATER_FIELDS = frozenset({"white_level", "thresholds", "trained_on"})
+LATER_FIELDS = frozenset(
+    {"white_level", "thresholds", "trained_on"}
+    | {"norms_attended", "norms_hidden", "rotary", "pool_heads"}
+)
 
 
 class Activation(StrEnum):
@@ -34,6 +37,8 @@ class Pooling(StrEnum):
     CLASS_TOKEN_AND_MEAN = "class_token_and_mean"
     MEAN = "mean"
     ATTENTION = "attention"
+    """Over the patches. The next one also reads the tokens before them."""
+    ATTENTION_OVER_ALL = "attention_over_all"
 
 
 class Scoring(StrEnum):
@@ -82,6 +87,20 @@ class Encoder:
     eps: float = 1e-5
     activation: Activation = Activation.TANH_GELU
     causal: bool = False
+    norms_attended: bool = False
+    """Whether a norm stands before attention's output layer; the next, before the MLP's."""
+    norms_hidden: bool = False
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Row or column i of n is at `start + (i + offset) / n * span` radians of the fastest wave."""
+
+    base: float
+    """The waves slow down geometrically, towards a `base` times longer one."""
+    span: tuple[float, float]
+    offset: float = 0.0
+    start: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -92,6 +111,9 @@ class Architecture:
     prefix_tokens: int = 1
     """Class, distillation and register tokens, which stand before the patches."""
     pooling: Pooling = Pooling.CLASS_TOKEN
+    rotary: Rotary | None = None
+    pool_heads: int = 0
+    """Of an attention pool, where they differ from the blocks'."""
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from vitcli.spec import ModelSpec, Overrides
+from vitcli.spec import LATER_FIELDS, ModelSpec, Overrides
 from vitcli.storage.cache import key_of
 from vitcli.storage.pinning import PinnedFile
 from vitcli.vectors import Tensors
 
 COMPANIONS = (
     "config.json",
+    "adapter_config.json",
+    "open_clip_config.json",
     "*processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -43,6 +45,10 @@ class Checkpoint:
     """Where each setting came from."""
     overrides: Overrides = field(default_factory=Overrides)
     why_headless: str = "has no classifier head"
+    base: str | None = None
+    """The model that completes this one, by a name that holds in any working folder."""
+    choices: tuple[str, ...] = ()
+    """What else changes the answers. Most models have none, which keeps their fingerprints."""
 
     @property
     def public_name(self) -> str:
@@ -54,7 +60,7 @@ class Checkpoint:
     def files_and_configs(self) -> list[Path]:
         """What no output may replace."""
         paths = [file.path for file in self.files]
-        beside = (path.parent.glob(pattern) for path in paths[:1] for pattern in COMPANIONS)
+        beside = (folder.glob(name) for folder in {p.parent for p in paths} for name in COMPANIONS)
         return [*paths, *chain.from_iterable(beside)]
 
     @cached_property
@@ -62,7 +68,7 @@ class Checkpoint:
         """Equal for checkpoints with the same bytes and settings, wherever they lie."""
         spec = self.spec
         settings = spec.architecture, spec.preprocessing, spec.stages
-        return key_of([file.digest for file in self.files], settings)
+        return key_of([file.digest for file in self.files], settings, *self.choices)
 
     def describe(self) -> dict[str, Any]:
         """What `inspect` shows."""
@@ -70,9 +76,11 @@ class Checkpoint:
         architecture = asdict(spec.architecture)
         architecture = architecture.pop("encoder") | architecture
         del architecture["causal"]
+        architecture = {k: v for k, v in architecture.items() if v or k not in LATER_FIELDS}
         return {
             "model": {
                 "weights": self.name,
+                **({"base": self.base} if self.base else {}),
                 "family": spec.family,
                 "parameters": self.parameters,
                 "megabytes": round(sum(file.path.stat().st_size for file in self.files) / 1e6, 2),

@@ -29,6 +29,7 @@ from vitcli.spec import (
     Preprocessing,
     Resample,
     Resize,
+    Scoring,
     Size,
 )
 from vitcli.vectors import Tensors
@@ -141,6 +142,7 @@ def read_five_tensor(name: str, files: TensorFiles, overrides: Overrides) -> Che
         embedding_width=width,
         num_classes=num_classes,
         labels=labels or (),
+        scoring=settings.stored("scoring", Scoring) or Scoring.SOFTMAX,
         precision=Precision.FLOAT64 if is_double else Precision.FLOAT32,
         known=settings.stored("vitcli_known", partial(msgspec.json.decode, type=KnownRegion)),
         history=settings.stored("vitcli_history", _parse_history) or {},
@@ -175,6 +177,8 @@ def five_tensor_metadata(spec: ModelSpec) -> dict[str, str]:
     }
     if preprocessing.white_level:
         metadata["white_level"] = str(preprocessing.white_level)
+    if spec.scoring != Scoring.SOFTMAX:
+        metadata["scoring"] = spec.scoring.value
     if spec.known:
         metadata["vitcli_known"] = msgspec.json.encode(spec.known).decode()
     return metadata

@@ -3,13 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+from vitcli.checkpoints.configs import Config
 from vitcli.checkpoints.pretrained import Tower, as_size
-from vitcli.checkpoints.settings import CLIP_MEAN, CLIP_STD, HALF
+from vitcli.checkpoints.settings import (
+    CLIP_MEAN,
+    CLIP_STD,
+    HALF,
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    require_preprocessing_flags,
+)
 from vitcli.checkpoints.tensor_files import read_json
 from vitcli.errors import WeightsError
 from vitcli.spec import Overrides, Preprocessing, Resample, Resize, Size
-
-Config = dict[str, Any]
 
 # Defaults follow the processor's class, not the model's family.
 VIT: Config = {
@@ -31,6 +37,7 @@ PROCESSORS: dict[str, Config] = {
     "vit": VIT,
     "deit": CROPPING | {"size": 256},
     "bit": CLIP,
+    "dinov3vit": VIT | {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD},
     "clip": CLIP,
     "siglip": VIT | {"size": (224, 224), "default_to_square": False, "resample": 3},
 }
@@ -53,13 +60,13 @@ def read_processor(
         return _from_flags(path, overrides, trained_size), {"size": "config.json"}
     stated = {key: value for key, value in stated.items() if value is not None}
     class_name = stated.get("image_processor_type") or stated.get("feature_extractor_type")
-    kind = "bit" if family.startswith("dinov2") else family
+    kind = "bit" if family.startswith("dinov2") else family.replace("_", "")
     if class_name:
         kind = class_name.replace("FeatureExtractor", "ImageProcessor").split("ImageProcessor")[0]
     if kind.lower() not in PROCESSORS:
         raise WeightsError(
             f"{path}: processor {class_name!r} is not supported. "
-            "Supported: those of ViT, DeiT, Bit, CLIP and SigLIP."
+            "Supported: those of ViT, DeiT, Bit, DINOv3, CLIP and SigLIP."
         )
     for option in ("do_pad", "use_square_size", "do_flip_channel_order"):
         if stated.get(option):
@@ -110,13 +117,9 @@ def _find(folder: Path) -> tuple[Path, Config | None]:
 
 
 def _from_flags(path: Path, overrides: Overrides, trained_size: Size) -> Preprocessing:
-    if not (overrides.mean and overrides.std and overrides.resize and overrides.resample):
-        raise WeightsError(
-            f"{path}: is missing, so the preprocessing is unknown. Copy it from the model that "
-            "this one was trained from, or pass --mean, --std, --resize and --resample."
-        )
+    mean, std = require_preprocessing_flags(f"{path}: is missing", overrides)
     size = overrides.size or trained_size
-    return Preprocessing(size, size, overrides.mean, overrides.std)
+    return Preprocessing(size, size, mean, std)
 
 
 def _resizing(path: Path, config: Config) -> tuple[Resize, Size]:

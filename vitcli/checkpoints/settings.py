@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from vitcli.errors import UsageError
+from vitcli.errors import UsageError, WeightsError
 from vitcli.spec import (
     Architecture,
     Overrides,
@@ -100,6 +100,18 @@ def apply_overrides(
         raise UsageError(f"std {std} (from {origins['std']}) must be above zero.")
     _check_size(chosen.size, architecture.patch, origins["size"])
     return replace(chosen, mean=mean, std=std, resize=Resize(chosen.resize))
+
+
+def require_preprocessing_flags(
+    problem: str, overrides: Overrides
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and std for a checkpoint that does not state its preprocessing."""
+    if not (overrides.mean and overrides.std and overrides.resize and overrides.resample):
+        raise WeightsError(
+            f"{problem}, so the preprocessing is unknown. Name the model that this one was trained "
+            "from with --base, or pass --mean, --std, --resize and --resample."
+        )
+    return overrides.mean, overrides.std
 
 
 def refuse_other_architecture(name: str, architecture: Architecture, overrides: Overrides) -> None:

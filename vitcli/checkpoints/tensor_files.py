@@ -1,11 +1,13 @@
 """Tensor files: their headers without torch, their contents with it."""
 
+import argparse
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -15,8 +17,13 @@ from vitcli.storage.pinning import PinnedFile
 from vitcli.vectors import Tensors
 
 FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
-PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".tar", ".ckpt")
 LFS_POINTER = b"version https://git-lfs"
+EMA_ENTRY = "state_dict_ema"
+# Where training scripts put the tensors. timm ranks its checkpoints by the first, and loads it.
+ENTRIES = (EMA_ENTRY, "state_dict", "model", "model_state_dict")
+# What DataParallel and torch.compile put before every name.
+WRAPPER_PREFIX = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,14 @@ class TensorInfo:
     shape: tuple[int, ...]
     dtype: str
     file: PinnedFile
+    key: str
+    """Its name in that file."""
+
+
+class _Pickled(NamedTuple):
+    tensors: Tensors
+    entry: str
+    training: dict[str, Any]
 
 
 class TensorFiles:
@@ -34,6 +49,12 @@ class TensorFiles:
         self.metadata: dict[str, str] = {}
         self.infos: dict[str, TensorInfo] = {}
         self.pinned: list[PinnedFile] = []
+        self.spare: set[str] = set()
+        """Tensors that the model may leave unused."""
+        self.entry = ""
+        """Of a training checkpoint: the entry that holds the tensors."""
+        self.training: dict[str, Any] = {}
+        """Of timm's training checkpoint: the options of that run."""
         for shard in shards_of(path):
             start = _first_bytes(shard)
             self.pinned.append(pinned := PinnedFile(shard))
@@ -47,14 +68,14 @@ class TensorFiles:
         wanted = list(names)
         tensors: Tensors = {}
         for shard in self.pinned:
-            inside = [name for name in wanted if self.infos[name].file is shard]
+            keys = {name: info.key for name in wanted if (info := self.infos[name]).file is shard}
             with shard.unchanged():
                 if _first_bytes(shard.path)[8:9] == b"{":
                     with safe_open(shard.path, framework="pt", backend="pread") as file:
-                        tensors |= {name: file.get_tensor(name) for name in inside}
+                        tensors |= {name: file.get_tensor(key) for name, key in keys.items()}
                 else:
-                    state = _unpickle(shard.path)
-                    tensors |= {name: state[name] for name in inside}
+                    state = _unpickle(shard.path).tensors
+                    tensors |= {name: state[key] for name, key in keys.items()}
         for name, tensor in tensors.items():
             if not tensor.isfinite().all():
                 raise WeightsError(
@@ -63,17 +84,22 @@ class TensorFiles:
                 )
         return tensors
 
-    def is_all_zero(self, name: str) -> bool:
-        shard = self.infos[name].file.path
+    def content(self, name: str) -> bytes:
+        """A tensor's bytes, which a safetensors file gives without torch."""
+        shard, key = self.infos[name].file.path, self.infos[name].key
         if _first_bytes(shard)[8:9] != b"{":
-            return not _unpickle(shard)[name].any()
-        # numpy has no bfloat16, so look at the bytes.
+            import torch
+
+            tensor = _unpickle(shard, mapped=True).tensors[key].detach()
+            return tensor.flatten().contiguous().view(torch.uint8).numpy().tobytes()
         with shard.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start, end = header[name]["data_offsets"]
+            start, end = header[key]["data_offsets"]
             file.seek(start, os.SEEK_CUR)
-            chunks = (file.read(min(end - at, 1 << 16)) for at in range(start, end, 1 << 16))
-            return not any(chunk.strip(b"\0") for chunk in chunks)
+            return file.read(end - start)
+
+    def is_all_zero(self, name: str) -> bool:
+        return not self.content(name).strip(b"\0")
 
     def _list_safetensors(self, pinned: PinnedFile, start: bytes) -> None:
         shard = pinned.path
@@ -82,15 +108,14 @@ class TensorFiles:
                 self.metadata |= file.metadata() or {}
                 for name in file.keys():  # noqa: SIM118 (not a mapping)
                     view = file.get_slice(name)
-                    self.infos[name] = TensorInfo(tuple(view.get_shape()), view.get_dtype(), pinned)
+                    self._list(TensorInfo(tuple(view.get_shape()), view.get_dtype(), pinned, name))
         except (SafetensorError, OSError) as error:
             if start[8:9] == b"{":
                 cause = f"is truncated or damaged ({error}). Download or copy it again."
             elif start.startswith((b"PK\3\4", b"\x80")):
                 cause = (
-                    "is a pickle (torch.save), not safetensors. Convert it with "
-                    "safetensors.torch.save_file, or keep it as pytorch_model.bin beside its "
-                    "config.json."
+                    "is a pickle (torch.save), not safetensors. End its name in .pth, or convert "
+                    "it with safetensors.torch.save_file."
                 )
             else:
                 cause = (
@@ -100,9 +125,14 @@ class TensorFiles:
 
     def _list_pickle(self, pinned: PinnedFile) -> None:
         names = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
-        for name, tensor in _unpickle(pinned.path, only_shapes=True).items():
+        tensors, self.entry, self.training = _unpickle(pinned.path, mapped=True)
+        for name, tensor in tensors.items():
             dtype = str(tensor.dtype).removeprefix("torch.")
-            self.infos[name] = TensorInfo(tuple(tensor.shape), names.get(dtype, dtype), pinned)
+            self._list(TensorInfo(tuple(tensor.shape), names.get(dtype, dtype), pinned, name))
+
+    def _list(self, info: TensorInfo) -> None:
+        name = WRAPPER_PREFIX.sub("", info.key)
+        self.infos[info.key if name in self.infos else name] = info
 
 
 def save_tensors(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
@@ -150,20 +180,24 @@ def _first_bytes(path: Path) -> bytes:
     return start
 
 
-def _unpickle(path: Path, only_shapes: bool = False) -> Tensors:
+def _unpickle(path: Path, mapped: bool = False) -> _Pickled:
     import torch
 
     try:
-        mapped = only_shapes and _first_bytes(path).startswith(b"PK")
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        mapped = mapped and _first_bytes(path).startswith(b"PK")
+        with torch.serialization.safe_globals([argparse.Namespace]):  # plain data, in timm's files
+            whole = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # the unpickler raises many kinds
         raise WeightsError(
             f"{path}: is damaged, or is a pickle that holds more than tensors and could run "
-            "code. Use the checkpoint's safetensors file."
+            "code. Use the checkpoint's safetensors file, or save only the model's state_dict()."
         ) from error
-    for wrapper in ("state_dict", "model"):
-        if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
-            state = state[wrapper]
+    state, taken = whole, ""
+    for entry in ENTRIES:
+        if isinstance(state, dict) and isinstance(state.get(entry), dict):
+            state, taken = state[entry], taken or entry
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
         raise WeightsError(f"{path}: is not a state dict. Save the model's state_dict().")
-    return state
+    # Other scripts' options may have the same names and other meanings.
+    is_timms = "arch" in whole and isinstance(whole.get("args"), argparse.Namespace)
+    return _Pickled(state, taken, vars(whole["args"]) if is_timms else {})

@@ -1,21 +1,33 @@
-"""Reader of timm's plain VisionTransformer and DeiT checkpoints."""
+"""Reader of timm's VisionTransformer, DeiT and Eva checkpoints."""
 
 import itertools
 import math
 import re
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from vitcli.checkpoints.checkpoint import Checkpoint
-from vitcli.checkpoints.claims import Claims, Names
+from vitcli.checkpoints.claims import QKV, Claims, Names
+from vitcli.checkpoints.configs import Config, ConfigFile
 from vitcli.checkpoints.imagenet import imagenet_classes
-from vitcli.checkpoints.pretrained import Tower, as_size, pretrained_checkpoint
-from vitcli.checkpoints.settings import IMAGENET_MEAN, IMAGENET_STD
+from vitcli.checkpoints.pretrained import (
+    Tower,
+    as_size,
+    centred_rotary,
+    grid_of,
+    pretrained_checkpoint,
+)
+from vitcli.checkpoints.settings import IMAGENET_MEAN, IMAGENET_STD, require_preprocessing_flags
 from vitcli.checkpoints.tensor_files import TensorFiles
-from vitcli.checkpoints.timm_architectures import DEFAULTS, Arguments, constructor_arguments
+from vitcli.checkpoints.timm_architectures import (
+    ACTIVATIONS,
+    POOLINGS,
+    Arguments,
+    is_natively_quick_gelu,
+    supported_arguments,
+)
 from vitcli.errors import WeightsError
 from vitcli.spec import (
-    Activation,
     Architecture,
     Encoder,
     Overrides,
@@ -23,90 +35,120 @@ from vitcli.spec import (
     Preprocessing,
     Resample,
     Resize,
-    Scoring,
+    Rotary,
+    Size,
 )
-
-Config = dict[str, Any]
 
 BLOCK: Names = {
     "norm1": ("norm1",),
     "norm2": ("norm2",),
-    "qkv": ("attn.qkv",),
     "out": ("attn.proj",),
-    "up": ("mlp.fc1",),
+    "gate": ("mlp.fc1_g",),
+    "up": ("mlp.fc1", "mlp.fc1_x"),
     "down": ("mlp.fc2",),
+    "attended_norm": ("attn.norm",),
+    "hidden_norm": ("mlp.norm",),
 }
+FUSED: Names = {"qkv": ("attn.qkv",)}
+SEPARATE: Names = {"query": ("attn.q_proj",), "key": ("attn.k_proj",), "value": ("attn.v_proj",)}
+EVA_BIASES: Names = {"query.bias": ("attn.q_bias",), "value.bias": ("attn.v_bias",)}
 LAYER_SCALE: Names = {"scale1": ("ls1.gamma",), "scale2": ("ls2.gamma",)}
-ACTIVATIONS = {
-    "gelu": Activation.GELU,
-    "gelu_tanh": Activation.TANH_GELU,
-    "quick_gelu": Activation.QUICK_GELU,
-    "swiglu": Activation.SWIGLU,
-}
-POOLINGS = {"token": Pooling.CLASS_TOKEN, "avg": Pooling.MEAN, "map": Pooling.ATTENTION}
+EVA_LAYER_SCALE: Names = {"scale1": ("gamma_1",), "scale2": ("gamma_2",)}
+ROTARY_BASE, DINOV3_ROTARY_BASE = 10000.0, 100.0
 CROP_MODES = {"center": Resize.CROP, "squash": Resize.STRETCH}
-# The tensors show these, or they matter only in training.
-HARMLESS_ARGUMENTS = re.compile(
-    r"img_size|patch_size|in_chans|num_classes|depth|mlp_ratio|dynamic_img_size|\w*drop\w*_rate"
-)
-SETTABLE_ARGUMENTS = (DEFAULTS.keys() - {"eps", "distilled"}) | {"embed_dim", "num_heads"}
 # Without a fine-tuning tag, a CLIP architecture's `head` is its projection into the text space.
 CLIP_PROJECTION_WIDTHS = (512, 640, 768, 1024, 1280)
 
 
 def read_timm(
-    name: str, files: TensorFiles, path: Path, config: Config, overrides: Overrides
+    name: str, files: TensorFiles, config: ConfigFile, overrides: Overrides
 ) -> Checkpoint:
-    pretrained = config.get("pretrained_cfg", config)
-    arguments = supported_arguments(path, config)
-    claims = Claims(files)
-    tower = _claim(claims, arguments, pretrained, _head_is_projection(config, claims))
-    labels, labels_origin = _labels(path, config, tower.num_classes)
-    preprocessing, origins = _preprocessing(path, pretrained, overrides)
-    origins |= {"labels": labels_origin, "channels": "shape of the patch kernel"}
-    origins["num_heads"] = f"architecture {config['architecture']}"
-    return pretrained_checkpoint(
-        name, "timm", claims, tower, preprocessing, labels, Scoring.SOFTMAX, overrides, origins
+    values, claims = config.values, Claims(files)
+    arguments, architecture = supported_arguments(config.path, values), values["architecture"]
+    origins = {"channels": "shape of the patch kernel", "num_heads": f"architecture {architecture}"}
+    projects = _head_is_projection(config, claims)
+    # A classifier that was trained under the plain name learnt with the plain GELU.
+    is_pretrained = projects or not claims.has("head.weight")
+    states_activation = "act_layer" in (values.get("model_args") or {})
+    if (
+        is_pretrained
+        and not states_activation
+        and is_natively_quick_gelu(architecture, _tag(values))
+    ):
+        arguments["act_layer"] = "quick_gelu"
+        origins["activation"] = f"the tag {_tag(values)}"
+    stated_size = _stated_size(values)
+    tower = _claim(claims, arguments, stated_size, projects)
+    patch, grid = tower.architecture.patch, tower.stored_grid
+    if not stated_size or (
+        config.is_borrowed and grid != _built_grid(arguments, stated_size, patch)
+    ):
+        stated_size = grid[0] * patch, grid[1] * patch
+        origins["size"] = "the position table"
+    labels, origins["labels"] = _labels(config, tower.num_classes)
+    preprocessing, stated = _preprocessing(config, stated_size, overrides)
+    scoring, origins = config.scoring(tower.num_classes), stated | origins
+    checkpoint = pretrained_checkpoint(
+        name, "timm", claims, tower, preprocessing, labels, scoring, overrides, origins
     )
+    is_plain = scoring == replace(config, describes_head=False).scoring(tower.num_classes)
+    return checkpoint if is_plain else replace(checkpoint, choices=(scoring,))
 
 
-def supported_arguments(path: Path, config: Config) -> Arguments:
-    def refuse(what: str) -> WeightsError:
-        return WeightsError(f"{path}: {what} is not supported. docs/checkpoints.md lists what is.")
-
-    arguments = constructor_arguments(config["architecture"])
-    if arguments is None:
-        raise refuse(f"architecture {config['architecture']!r}")
-    for key, value in (config.get("model_args") or {}).items():
-        settable = key in SETTABLE_ARGUMENTS and (key, arguments[key]) != ("act_layer", "swiglu")
-        if not settable and not HARMLESS_ARGUMENTS.fullmatch(key):
-            raise refuse(f"model_args option {key!r}")
-        arguments[key] = value
-    for key, known in (("global_pool", POOLINGS), ("act_layer", ACTIVATIONS)):
-        if arguments[key] not in known:
-            raise refuse(f"{key} {arguments[key]!r}")
-    # timm records the pooling that the model had, and does not read it back when loading.
-    if config.get("global_pool") not in (None, "", arguments["global_pool"]):
-        raise WeightsError(
-            f"{path}: global_pool is {config['global_pool']!r}, but the architecture pools by "
-            f"{arguments['global_pool']!r}. State the right one in model_args."
-        )
-    return arguments
+def _pretrained(values: Config) -> Config:
+    """An older config is flat."""
+    return dict(values.get("pretrained_cfg", values))
 
 
-def _claim(claims: Claims, arguments: Arguments, pretrained: Config, projects: bool) -> Tower:
-    width, distilled = arguments["embed_dim"], arguments["distilled"]
+def _stated_size(values: Config) -> Size | None:
+    """A model of fixed size takes what it was built for, whatever its `input_size` still says."""
+    pretrained, arguments = _pretrained(values), values.get("model_args") or {}
+    is_fixed = pretrained.get("fixed_input_size", True) and not arguments.get("dynamic_img_size")
+    listed, built = (pretrained.get("input_size") or [])[1:], arguments.get("img_size")
+    size = (built or listed) if is_fixed else (listed or built)
+    return as_size(size) if size else None
+
+
+def _built_grid(
+    arguments: Arguments, size: Size | None, patch: int, rows: int | None = None
+) -> Size:
+    return grid_of(as_size(arguments.get("img_size") or size or 224), patch, rows)
+
+
+def _architecture(claims: Claims, arguments: Arguments) -> Architecture:
     depth = arguments.get("depth") or next(
         index for index in itertools.count(1) if not claims.has(f"blocks.{index}.norm1.weight")
     )
     if arguments["num_heads"] < 1:
         raise ValueError(f"num_heads is {arguments['num_heads']}")
-    activation = ACTIVATIONS[arguments["act_layer"]]
-    encoder = Encoder(width, depth, arguments["num_heads"], arguments["eps"], activation)
+    encoder = Encoder(
+        arguments["embed_dim"],
+        depth,
+        arguments["num_heads"],
+        arguments["eps"],
+        ACTIVATIONS[arguments["act_layer"]],
+        norms_attended=arguments.get("scale_attn_inner", False),
+        norms_hidden=arguments.get("scale_mlp", False),
+    )
     _, channels, patch, _ = claims.shape("patch_embed.proj.weight")
-    kernel = width, channels, patch, patch
-    claims.layer("patch", "patch_embed.proj", *kernel, bias=not arguments["pre_norm"])
-    prefix = 0
+    prefix = arguments["class_token"] + arguments["distilled"] + arguments["reg_tokens"]
+    pooling = Pooling.TWO_TOKENS if arguments["distilled"] else POOLINGS[arguments["global_pool"]]
+    pool_heads = 0
+    if pooling == Pooling.ATTENTION and arguments["eva"]:
+        pooling, pool_heads = Pooling.ATTENTION_OVER_ALL, arguments["attn_pool_num_heads"] or 0
+    rotary = None
+    if arguments.get("rope_type") == "dinov3":
+        rotary = centred_rotary(DINOV3_ROTARY_BASE)
+    elif arguments.get("rope_type"):
+        rows, columns = map(float, as_size(arguments["ref_feat_shape"]))
+        rotary = Rotary(ROTARY_BASE, (rows, columns), float(arguments["rope_grid_offset"]))
+    return Architecture(encoder, patch, channels, prefix, pooling, rotary, pool_heads)
+
+
+def _claim(claims: Claims, arguments: Arguments, size: Size | None, projects: bool) -> Tower:
+    architecture, distilled = _architecture(claims, arguments), arguments["distilled"]
+    width, pooling = architecture.encoder.width, architecture.pooling
+    claims.patch_kernel("patch_embed.proj", architecture, bias=not arguments["pre_norm"])
     for role, tensor, count in (
         ("class_token", "cls_token", int(arguments["class_token"])),
         ("second_token", "dist_token", int(distilled)),
@@ -114,24 +156,22 @@ def _claim(claims: Claims, arguments: Arguments, pretrained: Config, projects: b
     ):
         if count:
             claims.take(role, tensor, 1, count, width)
-            prefix += count
-    positioned = 0 if arguments["no_embed_class"] else prefix
-    size = as_size(arguments.get("img_size") or pretrained["input_size"][1:])
-    grid = size[0] // patch, size[1] // patch
-    if (patches := claims.shape("pos_embed")[1] - positioned) != math.prod(grid):
-        grid = math.isqrt(patches), math.isqrt(patches)
-    claims.take("positions", "pos_embed", 1, positioned + math.prod(grid), width)
+    grid = _built_grid(arguments, size, architecture.patch)
+    if arguments.get("use_abs_pos_emb", True):
+        positioned = 0 if arguments["no_embed_class"] else architecture.prefix_tokens
+        patches = claims.shape("pos_embed")[1] - positioned
+        grid = _built_grid(arguments, size, architecture.patch, patches)
+        claims.take("positions", "pos_embed", 1, positioned + math.prod(grid), width)
     if arguments["pre_norm"]:
         claims.layer("early_norm", "norm_pre", width)
-    names = {**BLOCK, **LAYER_SCALE} if arguments["init_values"] else BLOCK
-    claims.blocks("blocks", "blocks", names, encoder, arguments["qkv_bias"])
+    _claim_blocks(claims, arguments, architecture.encoder)
 
-    pooling = Pooling.TWO_TOKENS if distilled else POOLINGS[arguments["global_pool"]]
     fc_norm = pooling == Pooling.MEAN if arguments["fc_norm"] is None else arguments["fc_norm"]
-    if arguments["final_norm"]:
-        role, tensor = ("pooled_norm", "fc_norm") if fc_norm else ("final_norm", "norm")
-        claims.layer(role, tensor, width)
-    if pooling == Pooling.ATTENTION:
+    if arguments["final_norm"] and not fc_norm:
+        claims.layer("final_norm", "norm", width)
+    if fc_norm and (arguments["final_norm"] or arguments["eva"]):
+        claims.layer("pooled_norm", "fc_norm", width)
+    if arguments["global_pool"] == "map":
         claims.take("probe", "attn_pool.latent", 1, 1, width)
         claims.layer("pool.query", "attn_pool.q", width, width)
         claims.layer("pool.kv", "attn_pool.kv", 2 * width, width)
@@ -143,48 +183,83 @@ def _claim(claims: Claims, arguments: Arguments, pretrained: Config, projects: b
     elif (classes := claims.head("head", width)) and distilled:
         claims.layer("second_head", "head_dist", classes, width)
     claims.finish()
-    architecture = Architecture(encoder, patch, channels, prefix, pooling)
-    return Tower(architecture, grid, True, embedding_width, classes)
-
-
-def _tag(config: Config) -> str:
-    return str(config.get("pretrained_cfg", config).get("tag") or "")
-
-
-def _head_is_projection(config: Config, claims: Claims) -> bool:
-    return (
-        "_clip_" in config["architecture"]
-        and "_ft_" not in _tag(config)
-        and not config.get("label_names")
-        and claims.has("head.weight")
-        and claims.rows("head") in CLIP_PROJECTION_WIDTHS
+    return Tower(
+        architecture,
+        grid,
+        True,
+        embedding_width,
+        classes,
+        turns_neighbours=arguments.get("rope_type") == "cat",
+        turns_columns_first=arguments.get("rope_grid_indexing") == "xy",
     )
 
 
-def _labels(path: Path, config: Config, num_classes: int) -> tuple[tuple[str, ...], str]:
-    names = config.get("label_names") or config.get("labels")
+def _claim_blocks(claims: Claims, arguments: Arguments, encoder: Encoder) -> None:
+    is_fused, has_bias = arguments.get("qkv_fused", True), arguments["qkv_bias"]
+    names = {**BLOCK, **(FUSED if is_fused else SEPARATE)}
+    unbiased: tuple[str, ...] = () if has_bias else QKV
+    if has_bias and arguments.get("attn_type") == "eva":  # its keys have no bias
+        unbiased = ("qkv", "key")
+        names |= EVA_BIASES if is_fused else {}
+    scales = EVA_LAYER_SCALE if arguments["eva"] else LAYER_SCALE
+    if arguments["init_values"] or claims.has(f"blocks.0.{scales['scale1'][0]}"):
+        names |= scales
+    claims.blocks("blocks", "blocks", names, encoder, unbiased)
+
+
+def _tag(values: Config) -> str:
+    return str(_pretrained(values).get("tag") or "")
+
+
+def _stated(values: Config, key: str) -> Any:
+    return values.get(key) or _pretrained(values).get(key)
+
+
+def _head_is_projection(config: ConfigFile, claims: Claims) -> bool:
+    values = config.values
+    return (
+        re.search("_clip_|_pe_core_", values["architecture"]) is not None
+        and "_ft_" not in _tag(values)
+        and not _stated(values, "label_names")
+        and claims.has("head.weight")
+        and claims.rows("head") in CLIP_PROJECTION_WIDTHS
+        and (config.describes_head or claims.rows("head") == _stated(values, "num_classes"))
+    )
+
+
+def _labels(config: ConfigFile, num_classes: int) -> tuple[tuple[str, ...], str]:
+    path, values = config.path, config.values
+    if not config.describes_head:
+        return (), "none, since the head is new"
+    names = _stated(values, "label_names") or values.get("labels")
     if not names or not num_classes:
         # A thousand classes alone do not make a head ImageNet's; its tag has to say so.
-        if num_classes == 1000 and re.search(r"in1k(_\d+)?$", _tag(config)):
-            return tuple(imagenet_classes().values()), f"ImageNet-1k, by the tag {_tag(config)}"
+        if num_classes == 1000 and re.search(r"in1k(_\d+)?$", _tag(values)):
+            return tuple(imagenet_classes().values()), f"ImageNet-1k, by the tag {_tag(values)}"
         return (), path.name
     if isinstance(names, dict):
         names = [names.get(str(index), index) for index in range(num_classes)]
-    if len(names) != num_classes:
+    if len(names) != num_classes and (num_classes, len(names)) != (1, 2):
+        if not values.get("label_names") and not values.get("labels"):
+            return (), "none, since those in pretrained_cfg are an earlier head's"
         raise WeightsError(
             f"{path}: has {len(names)} labels for {num_classes} classes. Correct it."
         )
-    descriptions = config.get("label_descriptions") or {}
+    descriptions = _stated(values, "label_descriptions") or {}
     return tuple(str(descriptions.get(name, name)) for name in names), path.name
 
 
 def _preprocessing(
-    path: Path, pretrained: Config, overrides: Overrides
+    config: ConfigFile, size: Size, overrides: Overrides
 ) -> tuple[Preprocessing, dict[str, str]]:
+    path, pretrained = config.path, _pretrained(config.values)
+    if not pretrained.get("input_size") and not pretrained.get("mean"):
+        mean, std = require_preprocessing_flags(f"{path}: has no pretrained_cfg", overrides)
+        pretrained |= {"mean": mean, "std": std, "crop_pct": pretrained.get("crop_pct") or 1}
     crop_mode = pretrained.get("crop_mode") or "center"
     if crop_mode not in CROP_MODES and not overrides.resize:
         raise WeightsError(f"{path}: crop_mode {crop_mode!r} is not supported. Pass --resize.")
-    size = overrides.size or as_size(pretrained["input_size"][1:])
+    size = overrides.size or size
     crop_share = pretrained.get("crop_pct") or 0.875
     preprocessing = Preprocessing(
         size=size,

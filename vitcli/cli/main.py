@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from vitcli import __version__
-from vitcli.cli import classify, embed, evaluate, explain, inspect, optimize, train
+from vitcli.cli import classify, embed, evaluate, explain, export, inspect, optimize, train
 from vitcli.cli.grouping import add_command
 from vitcli.cli.signals import interrupt_on_signals
 from vitcli.cli.standard_streams import replace_closed_streams
@@ -39,6 +39,7 @@ add_command(app, "train", train.train)
 add_command(app, "eval", evaluate.evaluate)
 add_command(app, "optimize", optimize.optimize)
 add_command(app, "explain", explain.explain)
+add_command(app, "export", export.export)
 
 
 def _print_version(wanted: bool) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vitcli.model.layers import Watcher, activate, attend, linear, normalise, optional_norm
 from vitcli.model.merging import Merger
+from vitcli.model.rotary import Rotation
 from vitcli.model.weights import Block, Weights
 from vitcli.spec import Architecture, Encoder, Pooling, Preprocessing
 
@@ -31,10 +32,14 @@ def forward(
         tokens = torch.cat([weights.prefix.expand(tokens.shape[0], -1, -1), tokens], 1)
     tokens = optional_norm(tokens, weights.early_norm, encoder.eps)  # (N, T, D)
 
-    merger = Merger(architecture, kept_patches) if kept_patches else None
+    rows, columns = (int(side) // architecture.patch for side in images.shape[2:])
+    rotation = Rotation(architecture, (rows, columns), tokens) if architecture.rotary else None
+    merger = Merger(architecture, kept_patches, rotation) if kept_patches else None
     for index, block in enumerate(weights.blocks):
         needed = TOKENS_READ.get(architecture.pooling) if index == encoder.depth - 1 else None
-        tokens = run_block(tokens, block, encoder, needed=needed, merger=merger, watch=watch)
+        tokens = run_block(
+            tokens, block, encoder, needed=needed, rotation=rotation, merger=merger, watch=watch
+        )
 
     embedding = pool(tokens, weights, architecture, merger, watch)
     embedding = optional_norm(embedding, weights.pooled_norm, encoder.eps)
@@ -46,12 +51,12 @@ def forward(
 
 def cut_patches(images: Tensor, side: int) -> Tensor:
     """(N, M, C*P*P): patches in row order, each flattened by channel, row, column."""
-    count, channels, height, width = map(int, images.shape)
+    channels, height, width = map(int, images.shape[1:])
     rows, columns = height // side, width // side
     if (rows * side, columns * side) != (height, width):  # as a convolution would
         images = images[:, :, : rows * side, : columns * side]
-    grid = images.reshape(count, channels, rows, side, columns, side)
-    return grid.permute(0, 2, 4, 1, 3, 5).reshape(count, rows * columns, channels * side * side)
+    grid = images.reshape(-1, channels, rows, side, columns, side)
+    return grid.permute(0, 2, 4, 1, 3, 5).reshape(-1, rows * columns, channels * side * side)
 
 
 def run_block(
@@ -61,24 +66,30 @@ def run_block(
     *,
     needed: int | None = None,
     mask: Tensor | None = None,
+    rotation: Rotation | None = None,
     merger: Merger | None = None,
     watch: Watcher | None = None,
 ) -> Tensor:
     """Every token is attended to. Only the first `needed`, or those a merger leaves, go on."""
     h = normalise(tokens, encoder.eps)
     k, v = linear(h, block.key), linear(h, block.value)
+    k = rotation.turn(k) if rotation else k
     bias = merger.size_bias() if merger else mask
     if needed:
         tokens, h = tokens[:, :needed], h[:, :needed]
     elif merger:
         tokens, h = merger.reduce(tokens, h, k, block.query)
     q = linear(h, block.query)
-    y = tokens + linear(attend(q, k, v, encoder.num_heads, bias, watch), block.out)
+    q = rotation.turn(q) if rotation else q
+    attended = attend(q, k, v, encoder.num_heads, bias, watch)
+    attended = normalise(attended, encoder.eps) if encoder.norms_attended else attended
+    y = tokens + linear(attended, block.out)
     return y + feed_forward(y, block, encoder)
 
 
 def feed_forward(y: Tensor, block: Block, encoder: Encoder) -> Tensor:
     hidden = activate(linear(normalise(y, encoder.eps), block.up), encoder.activation)
+    hidden = normalise(hidden, encoder.eps) if encoder.norms_hidden else hidden
     return linear(hidden, block.down)
 
 
@@ -93,14 +104,17 @@ def pool(
     tokens = optional_norm(tokens, weights.final_norm, encoder.eps)
     if read := TOKENS_READ.get(architecture.pooling):
         return tokens[:, :read].flatten(1)
+    if architecture.pooling == Pooling.ATTENTION_OVER_ALL:
+        prefix = 0
     patches = tokens[:, prefix:]
-    if architecture.pooling == Pooling.ATTENTION:
+    if architecture.pooling in (Pooling.ATTENTION, Pooling.ATTENTION_OVER_ALL):
         block, probe = weights.pool, weights.probe
         assert block is not None and probe is not None
         q = linear(probe, block.query).expand(tokens.shape[0], -1, -1)
         k, v = linear(patches, block.key), linear(patches, block.value)
         bias = merger.size_bias(prefix) if merger else None
-        y = linear(attend(q, k, v, encoder.num_heads, bias, watch), block.out)
+        heads = architecture.pool_heads or encoder.num_heads
+        y = linear(attend(q, k, v, heads, bias, watch), block.out)
         return (y + feed_forward(y, block, encoder))[:, 0]
     mean = merger.mean(patches) if merger else patches.mean(1)
     return mean if architecture.pooling == Pooling.MEAN else torch.cat([tokens[:, 0], mean], -1)

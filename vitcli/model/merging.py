@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vitcli.model.layers import attention_map, linear, normalise
+from vitcli.model.rotary import Rotation
 from vitcli.model.weights import Linear
 from vitcli.spec import Architecture
 
@@ -21,9 +22,14 @@ TINY = 1e-12
 class Merger:
     """Follows one batch through the blocks."""
 
-    def __init__(self, architecture: Architecture, kept_patches: Sequence[int]) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        kept_patches: Sequence[int],
+        rotation: Rotation | None = None,
+    ) -> None:
         self.encoder, self.prefix = architecture.encoder, architecture.prefix_tokens
-        self.steps = enumerate(kept_patches)
+        self.steps, self.rotation = enumerate(kept_patches), rotation
         self.sizes: Tensor | None = None
         """(N, T): how many patches each token stands for. None while it is one for all."""
         self.bias: Tensor | None = None
@@ -52,6 +58,8 @@ class Merger:
         members = _group(h[:, prefix:], importance, keep)  # (N, keep, M) of 0 and 1
         shares = members * importance[:, None]
         shares = shares / shares.sum(-1, keepdim=True)
+        if self.rotation:
+            self.rotation.merge(shares)
         patches = tokens[:, prefix:]
         merged = shares @ patches
         # An average is shorter than its members, which would shrink its say in the residual.
