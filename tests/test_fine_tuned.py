@@ -141,7 +141,7 @@ def test_base_supplies_missing_tensors(cli, base, tmp_path):
     check(tuned, network, base=base)
     shown = cli("inspect", tuned, "--base", base, "--format", "json").json
     assert shown["outputs"]["labels"] == list("abcd")
-    assert "supplies vit.embeddings.cls_token" in shown["origins"]["tensors"]
+    assert "supplies vit.embeddings.cls_token" in shown["model"]["tensors"]
     before = Classifier(tuned, base=base).fingerprint
     randomise(network, seed=3).save_pretrained(base)
     assert Classifier(tuned, base=base).fingerprint != before

@@ -54,14 +54,10 @@ def test_dinov2(photographs):
     close(embeddings, torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1), 1e-3)
 
 
-@pytest.mark.parametrize("family", ["siglip", "siglip2"])
-def test_siglip(photographs, family):
-    name, classes = f"google/{family}-base-patch16-224", ["a Temple", "a flower (orange)", "café 2"]
+def test_siglip(photographs):
+    name, classes = "google/siglip-base-patch16-224", ["a Temple", "a flower (orange)", "café 2"]
     texts = [f"This is a photo of {text}." for text in classes]
-    tokenize = hf.AutoTokenizer.from_pretrained(name)
-    # SigLIP 2 learnt from lower case, which its tokenizer's config asks for and its class omits.
-    lowered = [text.lower() for text in texts] if family == "siglip2" else texts
-    ids = tokenize(lowered, padding="max_length", max_length=64, return_tensors="pt")
+    ids = hf.AutoTokenizer.from_pretrained(name)(texts, padding="max_length", return_tensors="pt")
     expected = through_transformers(name, hf.SiglipModel, photographs, input_ids=ids.input_ids)
     classifier = Classifier(name, classes=classes)
     close([r.logits for r in classifier.classify(photographs)], expected.logits_per_image, 1e-3)

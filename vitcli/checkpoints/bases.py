@@ -39,8 +39,8 @@ def find_base(own: TensorFiles, adapter: Adapter | None, given: str | None) -> B
     try:
         path = locate(name, adapters=False)
     except WeightsError as error:
-        advice = "" if given else " Name a copy of it with --base."
-        raise WeightsError(f"the base of {own.path}: {error}{advice}") from error
+        what = "--base" if given else f"{own.path}: give its base with --base. It names"
+        raise WeightsError(f"{what} {error}") from error
     is_adapted = path.with_name(ADAPTER_CONFIG).exists()
     if path.name in ADAPTER_NAMES or (is_adapted and not path.parent.samefile(folder)):
         raise WeightsError(f"--base {name}: has an adapter of its own. {MERGE}")

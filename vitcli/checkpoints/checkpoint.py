@@ -47,6 +47,8 @@ class Checkpoint:
     why_headless: str = "has no classifier head"
     base: str | None = None
     """The model that completes this one, by a name that holds in any working folder."""
+    taken: dict[str, str] = field(default_factory=dict)
+    """In words, which tensors were taken where there was a choice."""
     choices: tuple[str, ...] = ()
     """What else changes the answers. Most models have none, which keeps their fingerprints."""
 
@@ -81,6 +83,7 @@ class Checkpoint:
             "model": {
                 "weights": self.name,
                 **({"base": self.base} if self.base else {}),
+                **self.taken,
                 "family": spec.family,
                 "parameters": self.parameters,
                 "megabytes": round(sum(file.path.stat().st_size for file in self.files) / 1e6, 2),

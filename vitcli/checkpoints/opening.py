@@ -48,7 +48,7 @@ def open_checkpoint(weights: Weights, overrides: Overrides | None = None) -> Che
         log.info("%s: took %s.", name, taken)
         checkpoint = replace(
             checkpoint,
-            origins=checkpoint.origins | {"entry": taken},
+            taken=checkpoint.taken | {"entry": taken},
             choices=checkpoint.choices + (EMA_ENTRY,) * is_ema,
         )
     return _rescored(checkpoint, overrides.scoring) if overrides.scoring else checkpoint
@@ -91,7 +91,7 @@ def _read_on_base(
     if not adapter and (kept := sorted(overlay.spare)):
         made_of += f", which supplies {kept[0]}" + f" and {len(kept) - 1} more" * (len(kept) > 1)
     log.info("%s: using %s.", name, made_of)
-    return replace(checkpoint, base=base.name, origins=checkpoint.origins | {"tensors": made_of})
+    return replace(checkpoint, base=base.name, taken={"tensors": made_of})
 
 
 def _read_described(
