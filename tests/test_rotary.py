@@ -42,7 +42,7 @@ def test_merging_follows_the_positions(dinov3):
     pixels = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     exact, merged = network(pixels)[1], network(pixels, (15, 14, 14))[1]
     assert 0.99 < torch.cosine_similarity(exact, merged).min() < 0.999999
-    graph = trace(network, pixels.numpy(), (15, 14, 14))
+    graph = trace(lambda images: network(images, (15, 14, 14)), pixels.numpy())
     compiled = openvino.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     close(compiled(pixels.numpy())[0], merged)
 
