@@ -1,8 +1,9 @@
 """The one loaded model that the Python API and every job share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from vitcli.checkpoints import Checkpoint
 from vitcli.engines.choosing import open_engine
@@ -19,6 +20,8 @@ class LoadedModel:
     checkpoint: Checkpoint
     loader: Loader
     options: EngineOptions
+    index: Path | None = None
+    """Where the user keeps its outputs. `rows` itself always runs the model."""
 
     @property
     def spec(self) -> ModelSpec:
@@ -39,3 +42,6 @@ class LoadedModel:
             return key_of(self.spec)
         settings = self.options.precision, self.loader.fast_decode, list(prompts), list(words)
         return key_of(self.checkpoint.fingerprint, settings)
+
+
+Runner = Callable[[LoadedModel, Iterable[Source]], Iterator[Row]]

@@ -128,13 +128,19 @@ def current_stamp(source: Source) -> str:
     return settled_stamp(status) if stat.S_ISREG(status.st_mode) else ""
 
 
-def identity_if_unchanged(source: Source, earlier: Identity) -> Identity | None:
-    """The source's identity now, if it is still the picture that `earlier` was taken of."""
+def stamped(source: Source) -> Source:
+    """An object that no listing has stamped costs a request."""
     if is_url(source.path) and not source.identity.stamp:
         from vitcli.images.remote import stamp
 
         with suppress(OSError):
-            source = replace(source, identity=Identity(stamp(source.path)))
+            return replace(source, identity=Identity(stamp(source.path)))
+    return source
+
+
+def identity_if_unchanged(source: Source, earlier: Identity) -> Identity | None:
+    """The source's identity now, if it is still the picture that `earlier` was taken of."""
+    source = stamped(source)
     if earlier.stamp and current_stamp(source) == earlier.stamp:
         return earlier
     if not earlier.digest or is_stream(source.path):  # to compare a pipe would use it up
@@ -144,6 +150,17 @@ def identity_if_unchanged(source: Source, earlier: Identity) -> Identity | None:
     except ImageError:  # an unplugged disk must not cost the answers
         return earlier
     return now if now.digest == earlier.digest else None
+
+
+def groups_of(sources: Iterable[Source], size: int) -> Iterator[list[Source]]:
+    """A group ends early with a pause, or with a picture that takes memory."""
+    group: list[Source] = []
+    for source in sources:
+        group.append(source)
+        if source is PAUSE or len(group) == size or source.held_bytes:
+            yield group
+            group = []
+    yield group
 
 
 def shard_of(sources: Iterable[Source], part: int, parts: int) -> Iterator[Source]:

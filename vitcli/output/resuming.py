@@ -10,7 +10,14 @@ from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
 from vitcli.errors import ImageError
-from vitcli.images.sources import PAUSE, Source, identified, identity_if_unchanged, is_url
+from vitcli.images.sources import (
+    PAUSE,
+    Source,
+    groups_of,
+    identified,
+    identity_if_unchanged,
+    is_url,
+)
 from vitcli.output.rereading import ResultsFile, Stored
 from vitcli.output.run_note import Receipt, RunNote, record_digest
 from vitcli.storage.atomic import replacing
@@ -58,7 +65,7 @@ class Finished:
 
     def remaining(self, sources: Iterable[Source]) -> Iterator[Source]:
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            for group in _groups(sources):
+            for group in groups_of(sources, REQUESTS_AT_ONCE):
                 # An object that no listing has stamped costs a request.
                 asks = any(is_url(s.path) and not s.identity.stamp for s in group)
                 held = pool.map(self._holds, group) if asks else map(self._holds, group)
@@ -139,16 +146,6 @@ class Finished:
             # Notes of version 1 have no receipts, and a power cut may take the last ones.
             receipt = receipt or self.note.receipt(content, Source(stored.path, identity=unknown))
             yield content, stored, receipt
-
-
-def _groups(sources: Iterable[Source]) -> Iterator[list[Source]]:
-    group: list[Source] = []
-    for source in sources:
-        group.append(source)
-        if source is PAUSE or len(group) == REQUESTS_AT_ONCE:
-            yield group
-            group = []
-    yield group
 
 
 def _unchanged(source: Source, earlier: Identity) -> Identity | None:

@@ -6,8 +6,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,7 +23,7 @@ from vitcli.storage.identity import digest_of, settled_stamp
 DEFAULT_LIMIT_GB = 8.0
 HASH_DIRECTLY_BELOW = 8 << 20
 ABANDONED_AFTER_S = 3600
-OWN_FILE = re.compile(r"[0-9a-f]{40}\.(entry|sum|digest)")
+OWN_FILE = re.compile(r"[0-9a-f]{40}\.(entry|sum|digest|growing|growing-journal)")
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +97,23 @@ def store(key: str, write: Callable[[Path], object]) -> None:
         _evict(entry.parent, limit)
     except (OSError, OutputError) as error:
         log.info("The cache was not updated, so the next run repeats this work: %s", error)
+
+
+@contextmanager
+def growing_entry(key: str) -> Iterator[Path]:
+    """The place of a file that checks its own content. If it cannot be used, the block is left."""
+    entry, limit = cache_folder() / f"{key}.growing", _limit_bytes()
+    with suppress(OSError):
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.utime(entry)
+    try:
+        yield entry
+    except OutputError as error:
+        log.info("The cache was not updated, so the next run repeats this work: %s", error)
+        with suppress(OSError):
+            entry.unlink()
+    with suppress(OSError):
+        _evict(entry.parent, limit)
 
 
 def _limit_bytes() -> float:

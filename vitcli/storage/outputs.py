@@ -25,21 +25,25 @@ def claim(
     way_out: str = OVERWRITE,
 ) -> Iterator[None]:
     """Fail before the work if `output` must not be written, and keep other runs from it."""
-    if os.path.isdir(output) or not os.path.isdir(output.parent):
-        cause = "is a folder" if os.path.isdir(output) else "lies in a folder that does not exist"
-        raise UsageError(f"{output}: {cause}. Name a file in an existing folder.")
+    check_place(output)
     if any(is_same_file(path, output) for path in inputs):
         raise UsageError(f"{output}: is an input of this run. Choose another name.")
     if suffixes and output.suffix.lower() not in ("", *suffixes):
         raise UsageError(f"{output}: would not hold what its name says. End it in {suffixes[0]}.")
-    if is_stream(output):
-        raise UsageError(f"{output}: is not a regular file. Choose another name.")
     with writing(output):
         if not os.access(output if output.exists() else output.parent, os.W_OK):
             raise UsageError(f"{output}: cannot be written. Choose another place.")
     with locked(output.resolve()):
         refuse_existing(output, overwrite, way_out)
         yield
+
+
+def check_place(output: Path) -> None:
+    if os.path.isdir(output) or not os.path.isdir(output.parent):
+        cause = "is a folder" if os.path.isdir(output) else "lies in a folder that does not exist"
+        raise UsageError(f"{output}: {cause}. Name a file in an existing folder.")
+    if is_stream(output):
+        raise UsageError(f"{output}: is not a regular file. Choose another name.")
 
 
 def refuse_existing(output: Path, overwrite: bool, way_out: str = OVERWRITE) -> None:

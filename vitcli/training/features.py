@@ -1,21 +1,19 @@
-"""Embeddings of training pictures from the fast engine, cached by content."""
+"""Embeddings of training pictures from the fast engine, through the user's index or the cache's."""
 
 import os
-import time
+from collections.abc import Iterable, Iterator
 
 from vitcli.engines import LoadedModel
-from vitcli.engines.pipeline import report_skipped, run_pipeline
+from vitcli.engines.loaded import Runner
+from vitcli.engines.pipeline import Row, report_skipped, run_pipeline
+from vitcli.images.sources import Source
+from vitcli.indexing import IndexedRunner
 from vitcli.progress import Progress
 from vitcli.storage import cache
-from vitcli.storage.vector_cache import fetch_vectors, store_vectors
 from vitcli.training.augmentation import AugmentingLoader
 from vitcli.training.recipe import Recipe
 from vitcli.training.splitting import Example
 from vitcli.vectors import Array
-
-# Saving at growing intervals bounds both what a kill loses and the time spent rewriting.
-FIRST_SAVE_AFTER_S = 30
-SAVE_INTERVAL_GROWTH = 1.5
 
 
 def embed_examples(
@@ -27,34 +25,32 @@ def embed_examples(
     view: int = 0,
 ) -> dict[str, Array]:
     """Embeddings by digest, without the unreadable pictures. View 0 is not augmented."""
-    augmentation = (recipe.augment, recipe.seed, view) if view else None
-    place = os.path.abspath(data)
-    key = cache.key_of(
-        "features", backbone.fingerprint(), cache.code_version(), place, augmentation
-    )
-    stored = fetch_vectors(key)
-    features = {e.digest: stored[e.digest] for e in examples if e.digest in stored}
-    missing = [example for example in examples if example.digest not in features]
-    if not missing:
-        return features
     loader = backbone.loader
     if view:
-        digests = {example.source.path: example.digest for example in missing}
+        digests = {example.source.path: example.digest for example in examples}
         seed = f"{recipe.seed} view {view}"
         loader = AugmentingLoader(**vars(loader), kinds=recipe.augment, seed=seed, digests=digests)
-    rows = run_pipeline((e.source for e in missing), loader, backbone.engine)
-    tracked = progress.track(rows, f"Features of view {view}" if view else "Features", len(missing))
-    started, save_at, saved = time.monotonic(), float(FIRST_SAVE_AFTER_S), len(features)
-    try:
-        for (source, row), example in zip(tracked, missing, strict=True):
+
+    def compute(_: LoadedModel, sources: Iterable[Source]) -> Iterator[Row]:
+        return run_pipeline(sources, loader, backbone.engine)
+
+    def features_from(runner: Runner) -> dict[str, Array]:
+        rows = runner(backbone, (example.source for example in examples))
+        step = f"Features of view {view}" if view else "Features"
+        features = {}
+        tracked = progress.track(rows, step, len(examples))
+        for (source, row), example in zip(tracked, examples, strict=True):
             if isinstance(row, str):
                 report_skipped(source, row)
             else:
                 features[example.digest] = row.embeddings.astype("float32")
-            if time.monotonic() - started > save_at:
-                store_vectors(key, features)
-                save_at, saved = save_at * SAVE_INTERVAL_GROWTH, len(features)
-    finally:
-        if len(features) > saved:
-            store_vectors(key, features)
-    return features
+        return features
+
+    if backbone.index and not view:
+        return features_from(IndexedRunner(backbone.index, compute))
+    augmentation = (recipe.augment, recipe.seed, view) if view else None
+    place = os.path.abspath(data)
+    key = cache.key_of(backbone.fingerprint(), cache.code_version(), place, augmentation)
+    with cache.growing_entry(key) as path:
+        return features_from(IndexedRunner(path, compute))
+    return features_from(compute)  # the cache could not be used
