@@ -2,9 +2,10 @@
 
 import importlib
 import os
+import sys
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import BinaryIO
@@ -15,8 +16,10 @@ from PIL import ExifTags, Image, ImageFile
 from vitcli.errors import ImageError
 from vitcli.images.colour import to_srgb
 from vitcli.images.depth import Depth
-from vitcli.images.formats import SIGNATURE_BYTES, format_of
+from vitcli.images.formats import SIGNATURE_BYTES, format_of, is_raw
 from vitcli.images.jpeg import load_jpeg
+from vitcli.images.jxl import jxl_size, read_jxl
+from vitcli.images.raw import read_raw
 from vitcli.images.sources import Source, describe
 from vitcli.spec import DEFAULT_MAX_PIXELS, WhiteLevel
 
@@ -88,19 +91,28 @@ def decode(
     max_pixels: int = DEFAULT_MAX_PIXELS,
     at_least: int | None = None,
     white_level: WhiteLevel | None = None,
+    raw_side: int = sys.maxsize,
 ) -> Iterator[Picture]:
-    """Decode the first frame. With `at_least`, a large JPEG is reduced to no shorter a side."""
+    """Decode the first frame. With `at_least`, a large JPEG is reduced to no shorter a side.
+
+    A raw file gives its preview, or is developed at half size, if no side is then under `raw_side`.
+    """
     if source.error is not None:
         raise ImageError(source.error)
     # Pillow's own limit is below real cameras; ours is checked before any pixel is decoded.
     if Image.MAX_IMAGE_PIXELS is not None and max_pixels > Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max_pixels
     too_large = f"is over the limit of {max_pixels:,} pixels. Raise --max-pixels if it is real."
+
+    def check_size(width: int, height: int) -> int:
+        if width * height > max_pixels:
+            raise ImageError(f"at {width}x{height}, {too_large}")
+        return width * height
+
     try:
-        with _opened(source) as depth:
+        with _opened(source, raw_side, check_size) as (depth, orientation):
             image, reduced_from = depth.image, None
-            if (pixels := image.width * image.height) > max_pixels:
-                raise ImageError(f"at {image.width}x{image.height}, {too_large}")
+            pixels = check_size(*image.size)
             if at_least and image.format in ("JPEG", "MPO"):
                 reduced_from = image.size
                 image.draft(None, (at_least, at_least))
@@ -108,7 +120,7 @@ def decode(
                 _load(image, depth.stream, pixels)
                 shallow = depth.to_eight_bits(white_level, partial(_load_as, depth))
                 _restate_transparency(shallow, depth.layout)
-                picture = Picture(shallow, _orientation(image), reduced_from)
+                picture = Picture(shallow, orientation or _orientation(image), reduced_from)
                 try:
                     yield picture
                 finally:
@@ -143,16 +155,30 @@ def _as_damage(kind: type[Exception], pixels: int = 0) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[Depth]:
+def _opened(
+    source: Source, raw_side: int, check_size: Callable[[int, int], int]
+) -> Iterator[tuple[Depth, int | None]]:
+    """With the orientation, where it is not the one in the picture's own EXIF."""
     if source.image is not None:
-        yield Depth(source.image)
+        yield Depth(source.image), None
         return
     with source.open() as stream:
         with _as_damage(OSError):
             start = stream.read(SIGNATURE_BYTES)
         if not start:
             raise ImageError("is empty. Restore it from a copy.")
-        if (name := format_of(start)) is None:
+        name = format_of(start)
+        if is_raw(source.path) and name in (None, "TIFF"):
+            yield read_raw(stream, raw_side, lambda *size: _budget.hold(check_size(*size)))
+            return
+        if name == "JXL":
+            with _as_damage(Exception):
+                size = jxl_size(stream)
+            with _budget.hold(pixels := check_size(*size)), _as_damage(Exception, pixels):
+                image = read_jxl(stream)
+            yield Depth(image), None
+            return
+        if name is None:
             raise ImageError("is not a picture in a supported format. Convert it to JPEG or PNG.")
         _register(name)
         with _as_damage(OSError):
@@ -161,8 +187,10 @@ def _opened(source: Source) -> Iterator[Depth]:
             image = Image.open(stream, formats=[name])
             subfile_type = int(getattr(image, "tag_v2", {}).get(SUBFILE_TYPE, 0))
         if subfile_type & 1:
-            raise ImageError("starts with a thumbnail, as camera raw files do. Export it as JPEG.")
-        yield Depth(image, stream, significant_bits)
+            raise ImageError(
+                "starts with a thumbnail, as camera raw files do. Give it their suffix."
+            )
+        yield Depth(image, stream, significant_bits), None
 
 
 def _webp_pixels(start: bytes) -> int:

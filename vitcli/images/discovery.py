@@ -4,6 +4,7 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from io import BufferedIOBase
 from typing import cast
 
@@ -131,8 +132,8 @@ class Discovery:
 
     def _file(self, path: str, stamp: str = "") -> Iterator[Source]:
         suffix = os.path.splitext(path)[1].lower()
-        if suffix in RAW_SUFFIXES:
-            self.passed_over["camera raw"] += 1
+        if suffix in RAW_SUFFIXES and not find_spec("rawpy"):
+            self.passed_over["camera raw, which needs the `raw` extra"] += 1
         elif suffix in BATCH_SUFFIXES and not is_url(path):
             try:
                 yield from rows_of(path)
@@ -140,7 +141,7 @@ class Discovery:
                 self.passed_over["not a tensor batch"] += 1
             except ImageError as error:
                 yield Source(path, error=str(error))
-        elif suffix in PICTURE_SUFFIXES or _may_be_picture(path):
+        elif suffix in PICTURE_SUFFIXES or suffix in RAW_SUFFIXES or _may_be_picture(path):
             yield Source(path, identity=Identity(stamp))
         else:
             self.passed_over["not a picture"] += 1

@@ -1,5 +1,6 @@
 """Telling a picture's format from its first bytes."""
 
+import os
 import re
 
 SIGNATURE_BYTES = 64
@@ -15,6 +16,7 @@ SIGNATURES = {
     "AVIF": rb"....ftyp(avi[fs]|m[is]f1.{4,}avi[fs])",
     "HEIF": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
     "JPEG2000": rb"\0\0\0\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51",
+    "JXL": rb"\xff\x0a|\0\0\0\x0cJXL \r\n\x87\n",
     "PPM": rb"P[1-6f]\s+(#|\d+\s)",
 }
 _PATTERN = re.compile(
@@ -26,13 +28,21 @@ _PATTERN = re.compile(
 PICTURE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k", ".jpx", ".jpf"),
-    *(".pnm", ".pbm", ".pgm", ".ppm"),
+    *(".pnm", ".pbm", ".pgm", ".ppm", ".jxl"),
 }
-# Many of these are TIFF files whose first page is a thumbnail.
-RAW_SUFFIXES = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".nrw", ".orf", ".pef", ".raf", ".rw2"}
+# Many of these are TIFF files whose first page is a thumbnail, so their suffix has to tell.
+RAW_SUFFIXES = {
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".iiq", ".kdc", ".mef"),
+    *(".mos", ".mrw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".rw2", ".rwl", ".sr2", ".srf"),
+    ".srw",
+}
 BATCH_SUFFIXES = (".npy", ".safetensors")
 
 
 def format_of(start: bytes) -> str | None:
     match = _PATTERN.match(start)
     return match.lastgroup if match else None
+
+
+def is_raw(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in RAW_SUFFIXES

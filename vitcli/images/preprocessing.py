@@ -1,5 +1,6 @@
 """From a source to what the model takes: resized 8-bit pixels, or a tensor as it is."""
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +39,8 @@ class Loader:
         at_least = None
         if self.fast_decode and preprocessing.resize_to:
             at_least = round(max(preprocessing.resize_to) * DRAFT_MARGIN)
-        with decode(source, self.max_pixels, at_least, preprocessing.white_level) as picture:
+        side = max(preprocessing.resize_to or [sys.maxsize])
+        with decode(source, self.max_pixels, at_least, preprocessing.white_level, side) as picture:
             fitted = _fit(
                 _in_channels(picture, channels), (picture.height, picture.width), preprocessing
             )
@@ -48,7 +50,7 @@ class Loader:
 
 
 def thumbnail(source: Source, side: int, max_pixels: int = DEFAULT_MAX_PIXELS) -> Image.Image:
-    with decode(source, max_pixels, side, white_level="max") as picture:
+    with decode(source, max_pixels, side, white_level="max", raw_side=side) as picture:
         small = over_white(picture.colours, picture.alpha).convert("RGB")
     small.thumbnail((side, side))
     return small
