@@ -7,24 +7,28 @@ from typing import Any
 
 from vitcli.checkpoints import Weights, open_checkpoint
 from vitcli.checkpoints.settings import parse_overrides
+from vitcli.classes.background import background_of
+from vitcli.classes.decision import Decision
 from vitcli.classes.labels import read_labels
 from vitcli.classes.novelty import Novelty
 from vitcli.classes.scores import Classes
 from vitcli.classes.words import text_head
 from vitcli.engines import EngineOptions, LoadedModel, Outputs
+from vitcli.engines.loaded import Runner
 from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError, WeightsError
 from vitcli.images.discovery import Discovery, Input
 from vitcli.images.exclusion import Globs
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
+from vitcli.indexing import IndexedRunner
 from vitcli.results import Result
 from vitcli.spec import DEFAULT_MAX_PIXELS, DEFAULT_PROMPT, Precision
+from vitcli.storage.index import prepare_index
 from vitcli.vectors import unit_length
 
 Names = Sequence[str] | os.PathLike[str]
 Finish = Callable[[Result, Outputs], None]
-Runner = Callable[[LoadedModel, Iterable[Source]], Iterator[Row]]
 
 
 class Classifier:
@@ -48,6 +52,7 @@ class Classifier:
         low_latency: bool = False,
         fast_decode: bool | None = None,
         max_pixels: int = DEFAULT_MAX_PIXELS,
+        index: str | os.PathLike[str] | None = None,
         runner: Runner | None = None,
         identify: bool = False,
         **overrides: Any,
@@ -60,10 +65,21 @@ class Classifier:
         options = EngineOptions(device, precision, batch_size, threads, compile, low_latency)
         is_lossy = bool(spec.stages) or precision in (Precision.BFLOAT16, Precision.FLOAT16)
         fast_decode = is_lossy if fast_decode is None else fast_decode
+        # An index takes each picture's identity itself.
+        loader = Loader(spec, max_pixels, fast_decode, identify and index is None)
         self.model = LoadedModel(
-            checkpoint, Loader(spec, max_pixels, fast_decode, identify), options
+            checkpoint, loader, options, None if index is None else Path(index)
         )
         self._runner = runner or LoadedModel.rows
+        if self.model.index:
+            if spec.stages:
+                raise UsageError(f"{checkpoint.name}: is optimised, so it takes no --index.")
+            if not checkpoint.files:
+                raise UsageError(
+                    f"{checkpoint.name}: is in no file, which an index needs. Save it."
+                )
+            prepare_index(self.model.index)
+            self._runner = IndexedRunner(self.model.index, self._runner, runner is None)
 
         self.text_head, self._prompts = None, _as_tuple(prompts or DEFAULT_PROMPT)
         self.classes = Classes.of(spec)
@@ -93,22 +109,37 @@ class Classifier:
     def fingerprint(self) -> str:
         return self.model.fingerprint(self._prompts, self._words)
 
+    def decision(self, reject_unknown: bool = False, min_score: float | None = None) -> Decision:
+        """How `classify` judges a row of the model's outputs."""
+        self.require_head()
+        checkpoint, background, novelty = self.model.checkpoint, None, None
+        if self.text_head and (reject_unknown or min_score is not None):
+            background = background_of(checkpoint, self._words, self._prompts)
+        elif reject_unknown:
+            if checkpoint.spec.known is None:
+                raise UsageError(
+                    f"{checkpoint.name}: does not describe its training data. "
+                    "--reject-unknown needs classes in words, or a model from `vitcli train`."
+                )
+            novelty = Novelty(checkpoint.spec.known)
+        return Decision(self.classes, self.text_head, background, novelty, min_score)
+
     def classify(
-        self, inputs: Input | Iterable[Input], *, reject_unknown: bool = False, exclude: Globs = ()
+        self,
+        inputs: Input | Iterable[Input],
+        *,
+        reject_unknown: bool = False,
+        min_score: float | None = None,
+        exclude: Globs = (),
     ) -> Iterator[Result]:
         """One result for each picture, in input order. Inputs are read a few batches ahead."""
-        self.require_head()
-        region = self.model.spec.known if reject_unknown else None
-        if reject_unknown and region is None:
-            raise UsageError(
-                f"{self.model.checkpoint.name}: does not describe its training data. "
-                "--reject-unknown needs a model from `vitcli train`."
-            )
-        novelty = Novelty(region) if region else None
+        decision = self.decision(reject_unknown, min_score)
 
         def finish(result: Result, row: Outputs) -> None:
-            result.logits = self.text_head.logits(row.embeddings) if self.text_head else row.logits
-            result.unknown = novelty.is_unknown(row.embeddings) if novelty else None
+            result.verdict = verdict = decision.verdict(row)
+            result.logits, result.unknown = verdict.logits, verdict.unknown
+            if verdict.matched is not None:
+                result.label, result.match = self.labels[verdict.matched], verdict.match
 
         return self._results(inputs, exclude, finish)
 
@@ -131,21 +162,28 @@ class Classifier:
                 "embeddings with `vitcli embed`, or give it a head with `vitcli train`."
             )
 
+    def rows(self, inputs: Input | Iterable[Input], exclude: Globs = ()) -> Iterator[Row]:
+        """The model's own outputs, through the index and the runner."""
+        rows = self._runner(self.model, Discovery(exclude=exclude).sources(inputs))
+        # A kept row must not keep the picture.
+        return ((_without_content(source), row) for source, row in rows)
+
     def _results(
         self, inputs: Input | Iterable[Input], exclude: Globs, finish: Finish
     ) -> Iterator[Result]:
-        rows = self._runner(self.model, Discovery(exclude=exclude).sources(inputs))
+        def result_of(source: Source, row: Outputs | str) -> Result:
+            result = Result(source, self.classes, error=row if isinstance(row, str) else None)
+            if not isinstance(row, str):
+                finish(result, row)
+            return result
 
-        def results() -> Iterator[Result]:
-            for source, row in rows:
-                if source.held_bytes:  # a kept result must not keep the picture
-                    source = Source(source.path, source.row, identity=source.identity)
-                result = Result(source, self.classes, error=row if isinstance(row, str) else None)
-                if not isinstance(row, str):
-                    finish(result, row)
-                yield result
+        return (result_of(*row) for row in self.rows(inputs, exclude))
 
-        return results()
+
+def _without_content(source: Source) -> Source:
+    return (
+        Source(source.path, source.row, identity=source.identity) if source.held_bytes else source
+    )
 
 
 def _as_tuple(texts: str | Sequence[str]) -> tuple[str, ...]:

@@ -61,6 +61,10 @@ class Classes:
         best = np.argsort(-values, kind="stable")[:k].tolist()
         return [Prediction(i, self.names[i], float(values[i]), float(scores[i])) for i in best]
 
+    def prediction(self, logits: Array, index: int) -> Prediction:
+        logit, score = self.by_class(logits)[index], self.scores(logits)[index]
+        return Prediction(index, self.names[index], float(logit), float(score))
+
     def chosen(self, logits: Array, min_score: float | None = None) -> list[Prediction]:
         """What a picture is filed and tagged as: its best class, or every label that passes."""
         if self.thresholds:

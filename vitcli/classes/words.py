@@ -1,5 +1,7 @@
 """Classes named in words, as a linear head over the image embedding."""
 
+import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +20,8 @@ TEXTS_AT_ONCE = 32
 MAX_CACHED_TEXTS = 20_000
 MAX_TEXTS = 1_000_000
 SCALE_AND_BIAS = "\0scale and bias"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,27 @@ def text_head(checkpoint: Checkpoint, classes: Sequence[str], prompts: Sequence[
     if not all(name.strip() for name in classes) or len(classes) * len(prompts) > MAX_TEXTS:
         raise UsageError(f"A class is empty, or classes times prompts is over {MAX_TEXTS:,}.")
     texts = [prompt.replace("{}", name) for name in classes for prompt in prompts]
-    tokenizer = source.read_tokenizer()
-    key = cache.key_of("texts", checkpoint.fingerprint, tower, tokenizer, cache.code_version())
+    key = cache.key_of(
+        "texts", checkpoint.fingerprint, tower, _tokenizer_digests(checkpoint), cache.code_version()
+    )
     known = fetch_vectors(key)
     if new := [text for text in dict.fromkeys(texts) if text not in known]:
+        if len(new) > TEXTS_AT_ONCE:
+            log.info("Encoding %d texts. Later runs skip this.", len(new))
         if len(known) > MAX_CACHED_TEXTS:
             known = {text: known[text] for text in known.keys() & texts}
-        known |= _encode(new, tower, source, tokenizer)
+        known |= _encode(new, tower, source, source.read_tokenizer())
         store_vectors(key, known)
     scale, bias = known[SCALE_AND_BIAS]
     by_class = np.stack([known[text] for text in texts]).reshape(len(classes), len(prompts), -1)
     return TextHead(unit_length(unit_length(by_class).mean(1)) * scale, float(bias))
+
+
+def _tokenizer_digests(checkpoint: Checkpoint) -> list[str]:
+    """Of its files, since parsing a large tokenizer takes longer than a search of an index."""
+    folders = dict.fromkeys(file.path.parent for file in checkpoint.files)
+    paths = (path for folder in folders for path in sorted(folder.glob("tokenizer*.json")))
+    return [cache.file_digest(path) for path in paths if os.access(path, os.R_OK)]
 
 
 def _encode(

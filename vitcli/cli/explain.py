@@ -68,7 +68,9 @@ def explain(
 
 
 def _readable(record: dict[str, Any]) -> str:
-    from vitcli.output.text import printable
+    from vitcli.output.text import printable, significant
 
-    outcome = "{error}" if "error" in record else "{label} ({score:.3f}) -> {file}"
-    return printable(f"{record['path']}: {outcome.format_map(record)}")
+    if "error" in record:
+        return printable(f"{record['path']}: {record['error']}")
+    outcome = f"{record['label']} ({significant(record['score'])}) -> {record['file']}"
+    return printable(f"{record['path']}: {outcome}")

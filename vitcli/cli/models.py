@@ -5,8 +5,9 @@ from pathlib import Path
 from vitcli.checkpoints import Checkpoint, open_checkpoint
 from vitcli.checkpoints.settings import parse_overrides
 from vitcli.classes.labels import read_labels
-from vitcli.classifier import Classifier, Runner
+from vitcli.classifier import Classifier
 from vitcli.cli import options
+from vitcli.engines.loaded import Runner
 
 
 def read_checkpoint(checkpoint: options.CheckpointOptions) -> Checkpoint:
@@ -37,12 +38,13 @@ def open_classifier(
         low_latency=low_latency,
         fast_decode=engine.fast_decode,
         max_pixels=engine.max_pixels,
+        index=engine.index,
         runner=runner,
         identify=identify,
     )
 
 
 def named_files(classifier: Classifier, classes: options.ClassOptions) -> list[Path]:
-    """The files that the model was made from, which no output may replace."""
-    lists = filter(None, (classes.labels, classes.classes))
+    """The files that the model was made from and its index, which no output may replace."""
+    lists = filter(None, (classes.labels, classes.classes, classifier.model.index))
     return [*classifier.model.checkpoint.files_and_configs, *lists]

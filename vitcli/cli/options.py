@@ -22,6 +22,14 @@ WEIGHTS_HELP = "A weights file, a checkpoint folder, or a hub name (name@revisio
 
 SummaryFormat = Annotated[Summary, Option(help="A table for people, or JSON.")]
 ModelOutput = Annotated[Path, Option("--output", "-o", help="The model file to write.")]
+RecordsOutput = Annotated[Path | None, Option("--output", "-o", help="Default: stdout.")]
+RecordsFormat = Annotated[
+    Format | None,
+    Option(help="Default: the output's suffix, else jsonl in a pipe and table on a terminal."),
+]
+Report = Annotated[
+    Path | None, Option(metavar="FILE.html", help="Also write a page of thumbnails.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="No progress or notes; errors only.")]
 Seed = Annotated[int, Option(min=0, metavar="N", help="Seed of every random choice.")]
@@ -61,11 +69,8 @@ class DataOptions:
 class OutputOptions:
     section = "Output"
 
-    output: Annotated[Path | None, Option("--output", "-o", help="Default: stdout.")] = None
-    format: Annotated[
-        Format | None,
-        Option(help="Default: the output's suffix, else jsonl in a pipe and table on a terminal."),
-    ] = None
+    output: RecordsOutput = None
+    format: RecordsFormat = None
     resume: Annotated[
         bool, Option("--resume", help="Continue the output: skip what it holds, retry what failed.")
     ] = False
@@ -149,6 +154,10 @@ class ArithmeticOptions(DeviceOptions):
         Precision | None, Option(help="Arithmetic. Default: float32; float64 for a float64 file.")
     ] = None
     compile: Annotated[bool, Option(help="--no-compile runs plain torch.")] = True
+    index: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Keep embeddings here; only new pictures reach the model."),
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ class RecordRun:
             options.checkpoint, options.engine, self.classes, runner, is_one, is_file
         )
 
+    @property
+    def read(self) -> list[str | Path | int]:
+        """What no output may replace."""
+        return [*self.inputs.names, *named_files(self.classifier, self.classes), STDIN]
+
     def write(
         self, run: Run, layout: Layout, settings: dict[str, object], sorted_into: Path | None = None
     ) -> int:
@@ -53,16 +58,15 @@ class RecordRun:
             if output.resume:
                 stdout.resume(sorted_into)
             return stream(self.inputs, run, stdout, self.progress)
-        shows_labels = layout.top_k or "destination" in layout.extras
+        shows_labels = layout.top_k or {"label", "keywords", "destination"} & set(layout.extras)
         identity = {
             "model or preprocessing": classifier.fingerprint,
             "format or set of fields": key_of(format, layout),
             "list of labels": key_of(classifier.labels if shows_labels else ()),
             **{name: key_of(value) for name, value in settings.items()},
         }
-        read: list[str | Path] = [*self.inputs.names, *named_files(classifier, self.classes)]
         may_exist = output.overwrite or output.resume
-        with open_file(output.path, format, layout, identity, [*read, STDIN], may_exist) as file:
+        with open_file(output.path, format, layout, identity, self.read, may_exist) as file:
             if output.resume:
                 file.resume(sorted_into)
             return stream(self.inputs, run, file, self.progress)

@@ -21,13 +21,31 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 FAILURES_SHOWN = 10
 
 
+class Tally:
+    """The failures of a run, of which the first are shown, and its last line."""
+
+    def __init__(self, shows_failures: bool = True) -> None:
+        self.failed, self._shows_failures, self._started = 0, shows_failures, time.monotonic()
+
+    def fail(self, path: str, error: str) -> None:
+        self.failed += 1
+        if self._shows_failures and self.failed <= FAILURES_SHOWN:
+            log.warning("%s: %s", path, error)
+
+    def summarise(self, done: str, more: str) -> None:
+        level, seconds = (
+            logging.WARNING if self.failed else logging.INFO,
+            time.monotonic() - self._started,
+        )
+        log.log(level, "%s, %d failed in %.1f s. %s", done, self.failed, seconds, more)
+
+
 def stream(inputs: Inputs, run: Run, destination: Destination, progress: Progress) -> int:
     is_file, finished = isinstance(destination.target, Path), destination.finished
     errors_are_seen = sys.stdout.isatty() and not is_file
     # A write to a pipe may wait for ever, so it stays open to signals.
     whole = uninterrupted if is_file else nullcontext
-    sources, started = inputs.sources(), time.monotonic()
-    done = failed = 0
+    sources, tally, done = inputs.sources(), Tally(not errors_are_seen), 0
     try:
         # The destination holds the real stdout. What a library prints is not data.
         with redirect_stdout(sys.stderr):
@@ -42,9 +60,8 @@ def stream(inputs: Inputs, run: Run, destination: Destination, progress: Progres
                         destination.write(result)
                         done += 1
                     progress.advance()
-                    failed += result.error is not None
-                    if result.error and failed <= FAILURES_SHOWN and not errors_are_seen:
-                        log.warning("%s: %s", result.path, result.error)
+                    if result.error is not None:
+                        tally.fail(result.path, result.error)
                 destination.complete()
             finally:
                 with whole():
@@ -59,8 +76,6 @@ def stream(inputs: Inputs, run: Run, destination: Destination, progress: Progres
             advice = f"{destination.name} is as it was. {advice}"
         log.warning("Interrupted after %d pictures. %s", done, advice)
         return INTERRUPTED
-    summary = f"{done - failed} done, {failed} failed in {time.monotonic() - started:.1f} s."
-    if destination.finished:
-        summary += f" {destination.finished.skipped} were already in {destination.name}."
-    log.log(logging.WARNING if failed else logging.INFO, "%s %s", summary, inputs.passed_over())
-    return 1 if failed else 0
+    skipped = f"{finished.skipped} were already in {destination.name}. " if finished else ""
+    tally.summarise(f"{done - tally.failed} done", skipped + inputs.passed_over())
+    return 1 if tally.failed else 0

@@ -11,7 +11,7 @@ from PIL import Image
 
 from vitcli.explain.job import Explanation
 from vitcli.output.sorting import candidate_paths, safe_name
-from vitcli.output.text import printable
+from vitcli.output.text import printable, significant
 from vitcli.storage.atomic import locked, replacing, writing
 from vitcli.storage.outputs import refuse_existing
 
@@ -66,10 +66,14 @@ def draw(explanation: Explanation) -> Figure:
         interpolation="bicubic",
         extent=(-0.5, columns, rows, -0.5),
     )
-    ranking = "\n".join(f"{p.score:.3f}  {_caption(p.label)}" for p in explanation.best)
+    ranking = "\n".join(f"{significant(p.score)}  {_caption(p.label)}" for p in explanation.best)
     for axes, title, note in (
         (left, _caption(os.path.basename(explanation.path)), ranking),
-        (right, _caption(target.label), f"score {target.score:.3f}, logit {target.logit:.2f}"),
+        (
+            right,
+            _caption(target.label),
+            f"score {significant(target.score)}, logit {target.logit:.2f}",
+        ),
     ):
         axes.set_axis_off()
         axes.set_title(title, loc="left", parse_math=False)

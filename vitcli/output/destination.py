@@ -138,12 +138,12 @@ def open_file(
     path: Path,
     format: Format,
     layout: Layout,
-    identity: RunIdentity,
+    identity: RunIdentity | None,
     inputs: Iterable[str | Path | int],
     may_exist: bool,
 ) -> Iterator[Destination]:
-    """The destination for a path, claimed for this run."""
-    grows = format in RESUMABLE and not is_stream(path)
+    """The destination for a path, claimed for this run. Without an identity it appears whole."""
+    grows = format in RESUMABLE and identity is not None
     if is_stream(path):
         yield Destination(path, format, layout)
         return
@@ -152,7 +152,7 @@ def open_file(
         _refuse_pictures(path)
         yield (
             GrowingFile(path, format, layout, identity)
-            if grows
+            if grows and identity is not None
             else WholeFile(path, format, layout)
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import pkgutil
 from enum import StrEnum
 from pathlib import Path
@@ -13,6 +14,7 @@ import msgspec
 from vitcli.errors import UsageError
 from vitcli.output.text import csv_cells, path_cell, printable, text_cell
 from vitcli.output.writer import Writer
+from vitcli.storage.atomic import writing
 
 if TYPE_CHECKING:
     from vitcli.output.records import Layout
@@ -91,14 +93,30 @@ class CsvWriter(Writer):
             if "top" in record:
                 for best in record["top"]:
                     cells.append(csv_cells((best | {"label": text_cell(best["label"])}).values()))
-            else:
+            elif self.layout.vector:
                 cells.append(msgspec.json.encode(record[self.layout.vector])[1:-1].decode())
-            for value in map(record.get, self.layout.extras):
-                cells.append(
-                    csv_cells([path_cell(value)]) if isinstance(value, str) else json.dumps(value)
-                )
-            cells.append("")
+            cells += [_extra_cell(name, record[name]) for name in self.layout.extras]
+            cells += [""] * (self.columns[-1] == "error")
         row = ",".join(cells)
         return (printable(row) if self.on_terminal else row).encode(
             errors="surrogateescape"
         ) + b"\n"
+
+
+def _extra_cell(name: str, value: object) -> str:
+    if isinstance(value, list):
+        return csv_cells([text_cell("; ".join(value))]) if value else ""
+    if isinstance(value, str):
+        return csv_cells([text_cell(value) if name == "label" else path_cell(value)])
+    return json.dumps(value)
+
+
+def write_paths(stream: BinaryIO, paths: list[str], null: bool) -> None:
+    """For `xargs`, so no path looks like an option or like two paths."""
+    if not null and (broken := [path for path in paths if "\n" in path]):
+        raise UsageError(f"{broken[0]}: has a line break in its name. Use --print0.")
+    with writing("stdout"):
+        for path in paths:
+            safe = "./" * path.startswith("-") + (printable(path) if stream.isatty() else path)
+            stream.write(os.fsencode(safe) + (b"\0" if null else b"\n"))
+        stream.flush()

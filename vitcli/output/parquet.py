@@ -25,11 +25,12 @@ class ParquetWriter(Writer):
         best = dict(zip(TOP_FIELDS, (pa.int32(), pa.string(), number, pa.float64()), strict=True))
         kinds = {"top": pa.list_(pa.struct(best)), layout.vector: pa.list_(number)}
         kinds |= {"unknown": pa.bool_(), "path_bytes": pa.binary()}
+        kinds |= {"match": pa.float64(), "score": pa.float64(), "keywords": pa.list_(pa.string())}
         names = *layout.fields(), "error", "path_bytes"
         self.schema = pa.schema([(name, kinds.get(name, pa.string())) for name in names])
         self.file = pq.ParquetWriter(stream, self.schema)
         self.rows: list[dict[str, Any]] = []
-        self.group_size = min(MAX_ROWS_PER_GROUP, VALUES_PER_GROUP // layout.length + 1)
+        self.group_size = min(MAX_ROWS_PER_GROUP, VALUES_PER_GROUP // max(layout.length, 1) + 1)
 
     def write(self, result: Result) -> None:
         # Parquet's strings are UTF-8, so a name that is not also goes in as bytes.

@@ -15,7 +15,9 @@ from itertools import count
 from pathlib import Path
 
 from vitcli.errors import ImageError
+from vitcli.images.formats import is_raw
 from vitcli.images.sources import is_url, open_bytes
+from vitcli.output.partners import Partners
 from vitcli.output.text import UNPRINTABLE
 from vitcli.results import Result
 from vitcli.spec import SortBy
@@ -24,6 +26,7 @@ from vitcli.storage.identity import is_same_file
 
 UNSURE = "unsure"
 MAX_NAME_BYTES = 200
+FOLDERS_IN_SUMMARY = 10
 FICLONE = 0x40049409
 RESERVED = re.compile(r"unsure|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 
@@ -52,52 +55,73 @@ class Sorter:
     folder: Path
     labels: Sequence[str]
     sort_by: SortBy = SortBy.COPY
-    min_score: float | None = None
     dry_run: bool = False
 
     def __post_init__(self) -> None:
         self.class_folders = folder_names(self.labels)
         self.added = self.present = 0
         self._owners: dict[int, int] = {}  # so that twins with one name both arrive
+        self._partners, self._counts = Partners(), Counter[str]()
 
     def file(self, result: Result) -> Result:
-        """Put the picture in its place, and return its result with `destination` set."""
+        """File the picture under each label, and return its result with `destination` set."""
         if result.error is not None:
             return result
         path = result.source.path
         if result.source.row is not None or not (is_url(path) or os.path.isfile(path)):
             return Result(result.source, error="is not a file, so it cannot be sorted. Save it.")
-        (best,) = result.top(1)
-        is_unsure = result.unknown or (self.min_score is not None and best.score < self.min_score)
-        folder = self.folder / (UNSURE if is_unsure else self.class_folders[best.index])
+        names = [self.class_folders[chosen.index] for chosen in result.chosen] or [UNSURE]
         try:
-            with writing(folder):
-                result.destination = str(self._place(path, folder))
-            return result
+            for name in reversed(names):  # the best last: a resumed run looks for that copy
+                with writing(self.folder / name):
+                    result.destination = str(self._place(path, self.folder / name))
         except ImageError as error:
             return Result(result.source, error=str(error))
+        self._counts.update(names)
+        return result
+
+    def summary(self) -> str:
+        largest = self._counts.most_common(FOLDERS_IN_SUMMARY)
+        counts = ", ".join(f"{name} {count}" for name, count in largest) or "none"
+        return f"By folder: {counts}{', ...' * (len(self._counts) > len(largest))}."
 
     def _place(self, path: str, folder: Path) -> Path:
         origin = path if is_url(path) else os.path.abspath(path)
+        pictures, sidecars, shot = [origin], [], [origin]
+        if not is_url(origin):
+            pictures += self._partners.raw_files(origin)
+            sidecars = [
+                s for p in pictures for s in self._partners.sidecars(p) if os.path.isfile(s)
+            ]
+            # The files of a raw shot take one name together, whichever of them comes first.
+            if any(map(is_raw, pictures)):
+                shot = self._partners.shot(origin)
         if not self.dry_run:
             folder.mkdir(parents=True, exist_ok=True)
-        for target in candidate_paths(origin, folder / os.path.basename(origin)):
-            slot = hash(str(target).casefold())
-            if self._owners.get(slot, hash(origin)) != hash(origin):
+        stem, owner = os.path.splitext(shot[0])[0], hash(shot[0])
+        for first in candidate_paths(shot[0], folder / os.path.basename(shot[0])):
+            slot = hash(str(first).casefold())
+            if self._owners.get(slot, owner) != owner:
                 continue
+            new_stem = first.name.removesuffix(shot[0][len(stem) :])
+            targets = {f: folder / (new_stem + f[len(stem) :]) for f in (*shot, *sidecars)}
+            targets[shot[0]] = first
             # Parallel runs, such as shards, take turns at each name.
-            with nullcontext() if self.dry_run else locked(target, wait=True):
-                if not os.path.lexists(target):
-                    if not self.dry_run:
-                        self._create(origin, target)
-                    self.added += 1
-                elif _holds(target, origin):
-                    self.present += 1
-                else:
-                    continue
-            self._owners[slot] = hash(origin)
-            return target
+            with nullcontext() if self.dry_run else locked(first, wait=True):
+                taken = {file for file, target in targets.items() if os.path.lexists(target)}
+                # Beside its own picture, a sidecar that differs has been edited since.
+                if all(_holds(targets[file], file) for file in (taken & {*shot}) or taken):
+                    self._fill({f: targets[f] for f in (*pictures, *sidecars) if f not in taken})
+                    self.added += origin not in taken
+                    self.present += origin in taken
+                    self._owners[slot] = owner
+                    return targets[origin]
         raise AssertionError("the candidates never end")
+
+    def _fill(self, targets: dict[str, Path]) -> None:
+        if not self.dry_run:
+            for origin, target in targets.items():
+                self._create(origin, target)
 
     def _create(self, origin: str, target: Path) -> None:
         if self.sort_by == SortBy.SYMLINK and not is_url(origin):

@@ -9,9 +9,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from vitcli.output.records import Layout
-from vitcli.output.text import printable
+from vitcli.output.text import printable, significant
 from vitcli.output.writer import Writer
-from vitcli.results import Result
+from vitcli.results import Found, Result
 
 DEFAULT_TOP_K = 3
 MAX_WIDTH = 120
@@ -25,6 +25,9 @@ class TableWriter(Writer):
         self.console = Console(file=io.StringIO(), force_terminal=stream.isatty(), width=width)
 
     def encode(self, result: Result) -> bytes:
+        if isinstance(result, Found):
+            line = f"{significant(result.score):>9}  {printable(result.path)}\n"
+            return (f"{'score':>9}  picture\n" * self.is_first + line).encode()
         of_classes, path = self.layout.vector == "logits", Text(printable(result.path), "cyan")
         # Fixed widths keep the columns of separately printed rows in line.
         path_width = (self.console.width - 22 * of_classes) // 2
@@ -55,9 +58,14 @@ class TableWriter(Writer):
             start = " ".join(f"{value:.3f}" for value in result.embedding[:NUMBERS_SHOWN])
             return [[Text(f"{start} ... ({len(result.embedding)} values)")]]
         rows = [[Text("unknown: unlike the training data", "yellow")]] if result.unknown else []
+        if result.match is not None:
+            fit = f"{printable(result.label or '')}, match {significant(result.match)}"
+            rows = [[Text(f"unsure ({fit})", "yellow") if result.unknown else Text(fit, "green")]]
         for rank, best in enumerate(result.top(self.layout.top_k or DEFAULT_TOP_K)):
-            cells = printable(best.label), f"{best.logit:.3f}", f"{best.score:.3f}"
+            cells = printable(best.label), f"{best.logit:.3f}", significant(best.score)
             rows.append([Text(cell, "dim" if rank else "bold") for cell in cells])
+        if result.keywords:
+            rows.append([Text(f"keywords: {'; '.join(result.keywords)}", "green")])
         if result.destination:
             rows.append([Text(f"-> {printable(result.destination)}", "green")])
         return rows

@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def significant(score: float) -> str:
+    """Three digits that count, however small the score is."""
+    return f"{score:.3f}" if abs(score) >= 0.1 or not score else f"{score:#.3g}"
+
+
 def path_cell(path: str) -> str:
     """A path that no spreadsheet runs, and that still opens the file."""
     return f"./{path}" if path.lstrip(" ").startswith(FORMULA_STARTS) else path
