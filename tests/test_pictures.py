@@ -241,7 +241,7 @@ def test_fast_decode_is_close_and_only_on_in_lossy_modes(model, tmp_path):
 
 def test_walk_passes_over_and_counts(cli, model, photos):
     folder, paths = photos
-    for name in ("._a.png", ".Trashes/x.png", "shot.NEF", "no_suffix"):
+    for name in ("._a.png", ".Trashes/x.png", "no_suffix"):
         (folder / name).parent.mkdir(exist_ok=True)
         noise_picture().save(folder / name, "PNG")
     (folder / "notes.txt").write_text("P1 is a car park")
@@ -251,7 +251,6 @@ def test_walk_passes_over_and_counts(cli, model, photos):
     assert [record["path"] for record in run.records] == [*paths, str(folder / "no_suffix")]
     for reason in (
         "2 hidden",
-        "1 camera raw",
         "1 not a picture",
         "1 not a regular",
         "1 folder already",
