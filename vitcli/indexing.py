@@ -1,6 +1,7 @@
 """Rows through an index, so that only the pictures which it lacks reach the model."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,12 +18,12 @@ from vitcli.engines.pipeline import Row, map_batches
 from vitcli.errors import ImageError
 from vitcli.images.sources import (
     PAUSE,
+    URL,
     Source,
     current_stamp,
     groups_of,
     identified,
     identity_if_unchanged,
-    is_url,
     stamped,
 )
 from vitcli.spec import Precision
@@ -32,6 +33,7 @@ from vitcli.storage.index import Index, open_index
 LOOKED_UP_AT_ONCE = 500
 HASHED_AT_ONCE = 4
 MAX_WAITING = 4096
+ABSOLUTE = re.compile(rf"[/\\]|[a-zA-Z]:[/\\]|{URL.pattern}")  # quicker than os.path
 
 
 class Entry(NamedTuple):
@@ -136,13 +138,11 @@ class _Run:
         """Empty for what is not one whole file or object."""
         if source.error or source.content is not None or source.image or source.is_tensor:
             return b""
-        path = source.path
-        return os.fsencode(
-            path if os.path.isabs(path) or is_url(path) else self.working_folder + path
-        )
+        is_whole = ABSOLUTE.match(source.path)
+        return os.fsencode(source.path if is_whole else self.working_folder + source.path)
 
     def _outputs(self, numbers: bytes) -> Outputs:
-        values = np.frombuffer(bytearray(numbers), self.dtype)
+        values = np.frombuffer(numbers, self.dtype).copy()
         return Outputs(values[: self.classes], values[self.classes :])
 
     def _error_of(self, source: Source) -> str | None:

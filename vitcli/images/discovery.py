@@ -1,6 +1,7 @@
 """From files, folders, URLs and path lists to a stream of sources, in a stable order."""
 
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -28,6 +29,10 @@ Input = str | os.PathLike[str] | Source | InMemory
 MAX_PATH_BYTES = 1 << 16
 # Enough for a command line, and no growing set for a list of millions.
 MAX_NAMED_REMEMBERED = 10_000
+# Neither hidden, nor with the name of a system folder.
+PLAIN_PICTURE = re.compile(
+    rf"[^.].*({'|'.join(map(re.escape, sorted(PICTURE_SUFFIXES)))})", re.IGNORECASE | re.ASCII
+)
 
 
 class Discovery:
@@ -68,6 +73,10 @@ class Discovery:
         if reason := "hidden" if is_hidden else self.exclusion.of_entry(path):
             self.passed_over[reason] += 1
         return reason is not None
+
+    @property
+    def _takes_every_picture(self) -> bool:
+        return not (self._named or self.exclusion.globs)
 
     def _was_walked(self, path: str) -> bool:
         """Whether a folder has given this file already, as in the output of a bare `find`."""
@@ -112,8 +121,13 @@ class Discovery:
             yield _unreadable_folder(folder, error)
             return
         names.sort()
+        start = os.path.join(folder, "")
         for name in names:
-            path = os.path.join(folder, name)
+            path = start + name
+            # Nearly every entry of an archive is this, and a search of an index waits for the walk.
+            if name not in unusual and PLAIN_PICTURE.fullmatch(name) and self._takes_every_picture:
+                yield Source(path)
+                continue
             if self.passes_over(path):
                 continue
             try:

@@ -56,6 +56,8 @@ class Source:
     @property
     def held_bytes(self) -> int:
         """How much memory it takes while it waits."""
+        if self.image is None and self.content is None and self.values is None:
+            return 0
         pixels = self.image.width * self.image.height if self.image else 0
         return 4 * pixels + len(self.content or b"") + getattr(self.values, "nbytes", 0)
 
