@@ -113,6 +113,15 @@ def test_a_new_sidecar_hides_nothing(tag, tmp_path):
     assert tags_of(*(tmp_path / n for n in names)) == [expected, *[expected | {"Rating": 5}] * 2]
 
 
+def test_a_raw_file_that_is_sorted_along_has_its_keywords(tag, tmp_path):
+    noise_picture().save(tmp_path / "a.jpg")
+    write_dng(tmp_path / "a.nef", quarters([RED] * 4))
+    (tmp_path / "a.xmp").write_text(xmp(""))
+    tag(tmp_path, "--sort-into", tmp_path / "sorted").ok()
+    copies = [Packet(path.read_bytes()) for path in tmp_path.glob("sorted/*/*.xmp")]
+    assert [copy.keywords(SUBJECT) for copy in copies] == [[LABEL]] * 3
+
+
 def test_a_short_sidecar_of_two_pictures_is_left_alone(tag, tmp_path):
     for name in ("a.jpg", "a.png"):
         noise_picture().save(tmp_path / name)
@@ -149,7 +158,7 @@ def test_a_sidecar_that_is_not_understood_is_kept(tag, tmp_path, content):
 
 
 def test_every_passing_label_is_tagged_and_filed(cli, photos, tmp_path):
-    network, processor = vit(num_labels=8, problem_type="multi_label_classification")
+    network, processor = vit(num_labels=20, problem_type="multi_label_classification")
     randomise(network).save_pretrained(model := tmp_path / "model")
     processor.save_pretrained(model)
     target = tmp_path / "sorted"

@@ -59,9 +59,9 @@ def search(
     output: FoundOptions,
     engine: options.EngineOptions,
 ) -> None:
-    """Print the pictures that are most like a text or another picture, best first.
+    """Print the pictures most like a text or another picture.
 
-    The score is the cosine similarity. Exit code 1: some inputs could not be read.
+    The best come first, by cosine similarity. Exit code 1: some inputs could not be read.
 
     \b
     Examples:

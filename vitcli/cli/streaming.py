@@ -33,10 +33,8 @@ class Tally:
             log.warning("%s: %s", path, error)
 
     def summarise(self, done: str, more: str) -> None:
-        level, seconds = (
-            logging.WARNING if self.failed else logging.INFO,
-            time.monotonic() - self._started,
-        )
+        level = logging.WARNING if self.failed else logging.INFO
+        seconds = time.monotonic() - self._started
         log.log(level, "%s, %d failed in %.1f s. %s", done, self.failed, seconds, more)
 
 

@@ -21,11 +21,13 @@ from vitcli.images.sources import (
 from vitcli.output.rereading import ResultsFile, Stored
 from vitcli.output.run_note import Receipt, RunNote, record_digest
 from vitcli.storage.atomic import replacing
-from vitcli.storage.identity import SETTLED_AFTER_NS, Identity
+from vitcli.storage.identity import Identity
 from vitcli.storage.outputs import refuse_other_run
 
 # In a stamp's place: the record has no identity, and was written before the time that follows.
 BEFORE = "<"
+# FAT rounds timestamps to two seconds.
+CLOCK_TICK_NS = 2_000_000_000
 REQUESTS_AT_ONCE = 64
 
 
@@ -152,7 +154,7 @@ def _unchanged(source: Source, earlier: Identity) -> Identity | None:
     if not earlier.stamp.startswith(BEFORE):
         return identity_if_unchanged(source, earlier)
     with suppress(OSError, ImageError):
-        if os.stat(source.path).st_mtime_ns > int(earlier.stamp[1:]) + SETTLED_AFTER_NS:
+        if os.stat(source.path).st_mtime_ns > int(earlier.stamp[1:]) + CLOCK_TICK_NS:
             return None
         return identified(source).identity
     return earlier

@@ -1,8 +1,8 @@
 """Writing each picture's labels into its XMP sidecars. The picture itself is only read."""
 
 import os
-from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from vitcli.errors import ImageError, OutputError
@@ -35,15 +35,20 @@ class Tagger:
         result.keywords = [printable(chosen.label).strip() for chosen in result.chosen]
         if not result.keywords:
             return result
-        sidecars = list(map(Path, self.partners.sidecars(path)))
+        # The raw file is sorted along, perhaps before its own turn, so it gets the keywords now.
+        shot = [path, *self.partners.raw_files(path)]
+        sidecars = {file: list(map(Path, self.partners.sidecars(file))) for file in shot}
+        updates = {
+            sidecar: partial(_update, sidecar, file, sidecars[file], result.keywords)
+            for file in shot
+            for sidecar in sidecars[file]
+        }
         try:
             # All are checked before any is written, so that a failure changes nothing.
-            stale = [s for s in sidecars if _update(s, path, sidecars, result.keywords)]
-            for sidecar in stale:
-                with nullcontext() if self.dry_run else locked(sidecar.resolve(), wait=True):
-                    # Read again under the lock: a parallel run may have added other labels.
-                    content = _update(sidecar, path, sidecars, result.keywords)
-                    if content and not self.dry_run:
+            stale = [sidecar for sidecar, update in updates.items() if update()]
+            for sidecar in [] if self.dry_run else stale:
+                with locked(sidecar.resolve(), wait=True):
+                    if content := updates[sidecar]():  # again: a parallel run may have added some
                         write_whole(sidecar, content)
         except (ImageError, OutputError) as error:
             return Result(result.source, error=str(error))
