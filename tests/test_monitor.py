@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from vitcli.classes.decisions import BestClass, Choice, Closeness, Regression, Sides
+from vitcli.classes.criteria import BestClass, Choice, Closeness, Regression, Sides
 from vitcli.engines import Outputs
 from vitcli.engines.checked import CheckedRun
 from vitcli.engines.monitor import Checks
@@ -32,7 +32,7 @@ def made_up(count, spread=6.0, rough=0.5, fine=0.07, classes=10, seed=0):
     return np.stack([*(exact + error for error in errors), exact])
 
 
-def run(values, decision=BEST_CLASS, pause_every=None, workers=3, batch_size=4, slow=False):
+def run(values, criterion=BEST_CLASS, pause_every=None, workers=3, batch_size=4, slow=False):
     def run_stage(pixels, stage):
         assert (pixels[:, 1] == (stage < 2)).all(), "only the exact model gets exact pixels"
         time.sleep(slow * np.random.random() / 500)
@@ -47,7 +47,7 @@ def run(values, decision=BEST_CLASS, pause_every=None, workers=3, batch_size=4, 
 
     engine = SimpleNamespace(spec=SimpleNamespace(stages=STAGES), run_stage=run_stage)
     engine.workers, engine.batch_size, engine.rows_of = workers, batch_size, lambda _: batch_size
-    checks, rows = Checks(decision, [0, 0, 0]), []
+    checks, rows = Checks(criterion, [0, 0, 0]), []
     for source, row in CheckedRun(Numbered(None, fast_decode=True), engine, checks).rows(sources()):
         assert source.path == str(len(rows))
         rows.append(row.logits)
@@ -107,14 +107,15 @@ def test_each_label_keeps_its_side():
     assert ((answers > 0) == (values[2] > 0)).all(1).mean() >= 0.965
 
 
-@pytest.mark.parametrize("decision", [Closeness(0.004), Regression(0.2)])
-def test_mean_errors_hold_by_mixing_stages(decision):
+@pytest.mark.parametrize("criterion", [Closeness(0.004), Regression(0.2)])
+def test_mean_errors_hold_by_mixing_stages(criterion):
     values = made_up(2000, classes=64)
-    answers, checks = run(values, decision)
+    answers, checks = run(values, criterion)
     losses = [
-        decision.loss(Outputs(a, a), Outputs(b, b)) for a, b in zip(answers, values[2], strict=True)
+        criterion.loss(Outputs(a, a), Outputs(b, b))
+        for a, b in zip(answers, values[2], strict=True)
     ]
-    assert 0.5 * decision.allowed < np.mean(losses) <= decision.allowed
+    assert 0.5 * criterion.allowed < np.mean(losses) <= criterion.allowed
     assert min(checks.shares[:2]) > 0.1
 
 

@@ -7,26 +7,30 @@ from typing import Any
 
 from vitcli.checkpoints import Weights, open_checkpoint
 from vitcli.checkpoints.settings import parse_overrides
-from vitcli.classes.decisions import Closeness, decision_for
+from vitcli.classes.background import background_of
+from vitcli.classes.criteria import Closeness, criterion_for
+from vitcli.classes.decision import Decision
 from vitcli.classes.labels import read_labels
 from vitcli.classes.novelty import Novelty
 from vitcli.classes.scores import Classes
 from vitcli.classes.words import text_head
 from vitcli.engines import EngineOptions, LoadedModel, Outputs
-from vitcli.engines.monitor import Checks, Decision
+from vitcli.engines.loaded import Runner
+from vitcli.engines.monitor import Checks, Criterion
 from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError, WeightsError
 from vitcli.images.discovery import Discovery, Input
 from vitcli.images.exclusion import Globs
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
+from vitcli.indexing import IndexedRunner
 from vitcli.results import Result
 from vitcli.spec import DEFAULT_MAX_PIXELS, DEFAULT_PROMPT, Precision
+from vitcli.storage.index import prepare_index
 from vitcli.vectors import unit_length
 
 Names = Sequence[str] | os.PathLike[str]
 Finish = Callable[[Result, Outputs], None]
-Runner = Callable[[LoadedModel, Iterable[Source], Checks | None], Iterator[Row]]
 
 
 class Classifier:
@@ -50,6 +54,7 @@ class Classifier:
         low_latency: bool = False,
         fast_decode: bool | None = None,
         max_pixels: int = DEFAULT_MAX_PIXELS,
+        index: str | os.PathLike[str] | None = None,
         runner: Runner | None = None,
         identify: bool = False,
         **overrides: Any,
@@ -62,12 +67,22 @@ class Classifier:
         options = EngineOptions(device, precision, batch_size, threads, compile, low_latency)
         is_lossy = bool(spec.stages) or precision in (Precision.BFLOAT16, Precision.FLOAT16)
         fast_decode = is_lossy if fast_decode is None else fast_decode
+        # An index takes each picture's identity itself.
+        loader = Loader(spec, max_pixels, fast_decode, identify and index is None)
         self.model = LoadedModel(
-            checkpoint, Loader(spec, max_pixels, fast_decode, identify), options
+            checkpoint, loader, options, None if index is None else Path(index)
         )
         self._runner = runner or LoadedModel.rows
         self.checks: Checks | None = None
         """Of an optimised model's latest run."""
+        if self.model.index:
+            self.model = self.model.exact()  # a stored answer has to serve any later question
+            if not checkpoint.files:
+                raise UsageError(
+                    f"{checkpoint.name}: is in no file, which an index needs. Save it."
+                )
+            prepare_index(self.model.index)
+            self._runner = IndexedRunner(self.model.index, self._runner, runner is None)
 
         self.text_head, self._prompts = None, _as_tuple(prompts or DEFAULT_PROMPT)
         self.classes = Classes.of(spec)
@@ -97,6 +112,21 @@ class Classifier:
     def fingerprint(self) -> str:
         return self.model.fingerprint(self._prompts, self._words)
 
+    def decision(self, reject_unknown: bool = False, min_score: float | None = None) -> Decision:
+        """How `classify` judges a row of the model's outputs."""
+        self.require_head()
+        checkpoint, background, novelty = self.model.checkpoint, None, None
+        if self.text_head and (reject_unknown or min_score is not None):
+            background = background_of(checkpoint, self._words, self._prompts)
+        elif reject_unknown:
+            if checkpoint.spec.known is None:
+                raise UsageError(
+                    f"{checkpoint.name}: does not describe its training data. "
+                    "--reject-unknown needs classes in words, or a model from `vitcli train`."
+                )
+            novelty = Novelty(checkpoint.spec.known)
+        return Decision(self.classes, self.text_head, background, novelty, min_score)
+
     def classify(
         self,
         inputs: Input | Iterable[Input],
@@ -106,35 +136,17 @@ class Classifier:
         exclude: Globs = (),
     ) -> Iterator[Result]:
         """One result for each picture, in input order. Inputs are read a few batches ahead."""
-        self.require_head()
-        region = self.model.spec.known if reject_unknown else None
-        if reject_unknown and region is None:
-            raise UsageError(
-                f"{self.model.checkpoint.name}: does not describe its training data. "
-                "--reject-unknown needs a model from `vitcli train`."
-            )
-        novelty = Novelty(region) if region else None
-
-        head, promise = self.text_head, self.model.spec.promise
-
-        def logits(row: Outputs) -> Any:
-            return head.logits(row.embeddings) if head else row.logits
+        decision = self.decision(reject_unknown, min_score)
 
         def finish(result: Result, row: Outputs) -> None:
-            result.logits = logits(row)
-            result.unknown = novelty.is_unknown(row.embeddings) if novelty else None
+            result.verdict = verdict = decision.verdict(row)
+            result.logits, result.unknown = verdict.logits, verdict.unknown
+            if verdict.matched is not None:
+                result.label, result.match = self.labels[verdict.matched], verdict.match
 
-        known = (
-            (lambda row: novelty.similarity(row.embeddings) - novelty.min_similarity)
-            if novelty
-            else None
-        )
-        decision = (
-            decision_for(promise, self.classes, logits, min_score, known, bool(head))
-            if promise
-            else None
-        )
-        return self._results(inputs, exclude, finish, decision)
+        promise = self.model.spec.promise
+        criterion = criterion_for(promise, decision) if promise else None
+        return self._results(self.rows(inputs, exclude, criterion), finish)
 
     def embed(
         self, inputs: Input | Iterable[Input], *, normalize: bool = False, exclude: Globs = ()
@@ -144,10 +156,7 @@ class Classifier:
         def finish(result: Result, row: Outputs) -> None:
             result.embedding = unit_length(row.embeddings) if normalize else row.embeddings
 
-        promise = self.model.spec.promise
-        return self._results(
-            inputs, exclude, finish, Closeness(1 - promise.agreement) if promise else None
-        )
+        return self._results(self.rows(inputs, exclude), finish)
 
     def require_head(self) -> None:
         if not self.labels:
@@ -158,26 +167,27 @@ class Classifier:
                 "embeddings with `vitcli embed`, or give it a head with `vitcli train`."
             )
 
-    def _results(
+    def rows(
         self,
         inputs: Input | Iterable[Input],
-        exclude: Globs,
-        finish: Finish,
-        decision: Decision | None,
-    ) -> Iterator[Result]:
-        self.checks = Checks.begin(decision, self.model.spec.stages) if decision else None
+        exclude: Globs = (),
+        criterion: Criterion | None = None,
+    ) -> Iterator[Row]:
+        """The model's own outputs. An optimised one keeps `criterion`, or else its cosine."""
+        if promise := self.model.spec.promise:
+            criterion = criterion or Closeness(1 - promise.agreement)
+            self.checks = Checks.begin(criterion, self.model.spec.stages)
         rows = self._runner(self.model, Discovery(exclude=exclude).sources(inputs), self.checks)
+        return ((source.emptied(), row) for source, row in rows)
 
-        def results() -> Iterator[Result]:
-            for source, row in rows:
-                result = Result(
-                    source.emptied(), self.classes, error=row if isinstance(row, str) else None
-                )
-                if not isinstance(row, str):
-                    finish(result, row)
-                yield result
+    def _results(self, rows: Iterable[Row], finish: Finish) -> Iterator[Result]:
+        def result_of(source: Source, row: Outputs | str) -> Result:
+            result = Result(source, self.classes, error=row if isinstance(row, str) else None)
+            if not isinstance(row, str):
+                finish(result, row)
+            return result
 
-        return results()
+        return (result_of(*row) for row in rows)
 
 
 def _as_tuple(texts: str | Sequence[str]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from unittest import mock
 
 from vitcli.checkpoints import open_checkpoint
 from vitcli.engines import EngineOptions, LoadedModel, Outputs
-from vitcli.engines.monitor import Checks, Decision
+from vitcli.engines.monitor import Checks, Criterion
 from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError, VitcliError
 from vitcli.images.preprocessing import Loader
@@ -74,9 +74,9 @@ class Worker:
             raise UsageError(f"{job.weights}: differs between machines. Copy it to each.")
         return LoadedModel(checkpoint, job.loader, job.options)
 
-    def answers(self, sources: list[Source], decision: Decision | None) -> bytes:
+    def answers(self, sources: list[Source], criterion: Criterion | None) -> bytes:
         """With an optimised model, each chunk is checked as a run of its own."""
-        checks = Checks.begin(decision, self.model.spec.stages) if decision else None
+        checks = Checks.begin(criterion, self.model.spec.stages) if criterion else None
         folder = self.job.working_folder
         reachable = (
             s if is_url(s.path) else replace(s, path=os.path.join(folder, s.path)) for s in sources
@@ -139,8 +139,8 @@ class Pool:
         self._submit(self._worker_class.remote(self._job), Chunk(0, 0, deaths), [])
 
     def _submit(self, worker: Any, chunk: Chunk, sources: list[Source]) -> None:
-        decision = self._checks.decision if self._checks else None
-        self._busy[worker.answers.remote(sources, decision)] = worker, chunk
+        criterion = self._checks.criterion if self._checks else None
+        self._busy[worker.answers.remote(sources, criterion)] = worker, chunk
 
     def _collect(self, call: Any, waiting: list[Chunk], done: dict[int, list[Answer]]) -> None:
         worker, chunk = self._busy.pop(call)

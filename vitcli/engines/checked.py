@@ -38,7 +38,7 @@ class _Case:
 class CheckedRun:
     def __init__(self, loader: Loader, engine: Engine, checks: Checks) -> None:
         self.loader, self.engine, self.checks = loader, engine, checks
-        self.monitor = Monitor(engine.spec.stages, checks.decision)
+        self.monitor = Monitor(engine.spec.stages, checks.criterion)
         self._pool = ThreadPoolExecutor(engine.workers, thread_name_prefix="vitcli")
         self._unwritten: deque[_Case] = deque()
         self._unlearnt: deque[tuple[int, _Case]] = deque()

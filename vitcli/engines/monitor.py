@@ -33,7 +33,7 @@ Sizes = Mapping[str, float]
 """The size of an error, for each thing that a decision rests on."""
 
 
-class Decision(ABC):
+class Criterion(ABC):
     """What the user takes from one row of outputs, and so what a run has to keep."""
 
     measure: str
@@ -70,27 +70,27 @@ class Decision(ABC):
 class Checks:
     """How an optimised model's run went, so far."""
 
-    decision: Decision = field(repr=False)
+    criterion: Criterion = field(repr=False)
     answered: list[int]
     """Pictures by the stage that gave their answer. The last is the exact model."""
     spot_checks: int = 0
     expected_loss: float = 0.0
 
     @classmethod
-    def begin(cls, decision: Decision, stages: Sized) -> "Checks":
-        return cls(decision, [0] * (len(stages) + 1))
+    def begin(cls, criterion: Criterion, stages: Sized) -> "Checks":
+        return cls(criterion, [0] * (len(stages) + 1))
 
     @property
     def measure(self) -> str:
-        return self.decision.measure
+        return self.criterion.measure
 
     @property
     def target(self) -> float:
-        return self.decision.stated(self.decision.allowed)
+        return self.criterion.stated(self.criterion.allowed)
 
     @property
     def estimate(self) -> float:
-        return self.decision.stated(self.expected_loss / max(1, sum(self.answered)))
+        return self.criterion.stated(self.expected_loss / max(1, sum(self.answered)))
 
     @property
     def shares(self) -> list[float]:
@@ -115,7 +115,7 @@ class Checks:
 class Verdict:
     """All that decides one picture's way, so that any thread may take it there at any time."""
 
-    decision: Decision
+    criterion: Criterion
     usual: Sequence[Sizes]
     limits: Sequence[float]
     """The expected loss up to which each stage's answer stands."""
@@ -127,16 +127,16 @@ class Verdict:
         """The answer's expected loss, if it stands."""
         if stage == len(self.limits):
             return 0.0
-        loss = self.decision.expected_loss(answer, self.usual[stage])
+        loss = self.criterion.expected_loss(answer, self.usual[stage])
         return loss if loss <= self.limits[stage] else None
 
 
 class Monitor:
     """Depends on nothing but the order of its calls."""
 
-    def __init__(self, stages: Sequence[Stage], decision: Decision) -> None:
-        self.decision, self.stages = decision, stages
-        self.allowance = SHARE_SPENT * decision.allowed
+    def __init__(self, stages: Sequence[Stage], criterion: Criterion) -> None:
+        self.criterion, self.stages = criterion, stages
+        self.allowance = SHARE_SPENT * criterion.allowed
         self.first_stage = self._first_worth_running()
         self._balance = self._follow_up_loss = 0.0
         # Checks are frequent while few pictures of the present kind have been seen.
@@ -162,7 +162,7 @@ class Monitor:
             else NEVER
             for cost, distrust in zip(costs[1:], self._distrust, strict=True)
         ]
-        loss = self.decision.expected_loss(answer, self._usual[first]) if answer else math.inf
+        loss = self.criterion.expected_loss(answer, self._usual[first]) if answer else math.inf
         stands = loss <= limits[first]
         if stands and self._unchecked < min(LONGEST_UNCHECKED, 1 + self._seen // 2):
             self._balance -= loss
@@ -172,7 +172,7 @@ class Monitor:
         if is_due := self._since_exact >= min(EXACT_EVERY, 2 * self._seen):
             self._since_exact, limits = 0, [NEVER] * len(limits)
         self._balance -= self._follow_up_loss
-        return Verdict(self.decision, self._usual, limits, stands or is_due, self._follow_up_loss)
+        return Verdict(self.criterion, self._usual, limits, stands or is_due, self._follow_up_loss)
 
     def learn(self, verdict: Verdict, answers: Mapping[int, Outputs], loss: float) -> None:
         """From a picture's answers at each stage that it went through."""
@@ -180,12 +180,12 @@ class Monitor:
         self._follow_up_loss += (loss - self._follow_up_loss) / MEMORY
         for stage in sorted(answers.keys() & {later - 1 for later in answers}):
             answer, better, known = answers[stage], answers[stage + 1], self._errors[stage]
-            expected = self.decision.expected_loss(answer, verdict.usual[stage])
-            evidence = self.decision.evidence(expected, self.decision.loss(answer, better))
+            expected = self.criterion.expected_loss(answer, verdict.usual[stage])
+            evidence = self.criterion.evidence(expected, self.criterion.loss(answer, better))
             self._distrust[stage] = min(max(self._distrust[stage] + evidence, 0), MOST_DISTRUST)
-            for name, error in self.decision.errors(answer, better).items():
+            for name, error in self.criterion.errors(answer, better).items():
                 size, count = known.get(name, (0.0, 0.0))
-                if count >= FEWEST_SAMPLES and error > self.decision.surprise * size:
+                if count >= FEWEST_SAMPLES and error > self.criterion.surprise * size:
                     self._start_afresh(stage)
                     count = FEWEST_SAMPLES
                 count = min(count + 1, MEMORY)
@@ -207,12 +207,12 @@ class Monitor:
             }
             later = usual[0] if usual else dict.fromkeys(own, 0.0)
             usual.insert(
-                0, {k: self.decision.combined(own[k], later[k]) for k in own if k in later}
+                0, {k: self.criterion.combined(own[k], later[k]) for k in own if k in later}
             )
         return usual
 
     def _first_worth_running(self) -> int:
         """Where the loss is the error itself, a stage with far too much of it answers too few."""
-        measure, last = self.decision.measure, len(self.stages) - 1
+        measure, last = self.criterion.measure, len(self.stages) - 1
         errors = [stage.errors.get(measure, 0.0) for stage in self.stages]
         return next((at for at, error in enumerate(errors) if error <= 2 * self.allowance), last)

@@ -1,9 +1,11 @@
 """From files, folders, URLs and path lists to a stream of sources, in a stable order."""
 
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from io import BufferedIOBase
 from typing import cast
 
@@ -27,6 +29,10 @@ Input = str | os.PathLike[str] | Source | InMemory
 MAX_PATH_BYTES = 1 << 16
 # Enough for a command line, and no growing set for a list of millions.
 MAX_NAMED_REMEMBERED = 10_000
+# Neither hidden, nor with the name of a system folder.
+PLAIN_PICTURE = re.compile(
+    rf"[^.].*({'|'.join(map(re.escape, sorted(PICTURE_SUFFIXES)))})", re.IGNORECASE | re.ASCII
+)
 
 
 class Discovery:
@@ -67,6 +73,10 @@ class Discovery:
         if reason := "hidden" if is_hidden else self.exclusion.of_entry(path):
             self.passed_over[reason] += 1
         return reason is not None
+
+    @property
+    def _takes_every_picture(self) -> bool:
+        return not (self._named or self.exclusion.globs)
 
     def _was_walked(self, path: str) -> bool:
         """Whether a folder has given this file already, as in the output of a bare `find`."""
@@ -111,8 +121,13 @@ class Discovery:
             yield _unreadable_folder(folder, error)
             return
         names.sort()
+        start = os.path.join(folder, "")
         for name in names:
-            path = os.path.join(folder, name)
+            path = start + name
+            # Nearly every entry of an archive is this, and a search of an index waits for the walk.
+            if name not in unusual and PLAIN_PICTURE.fullmatch(name) and self._takes_every_picture:
+                yield Source(path)
+                continue
             if self.passes_over(path):
                 continue
             try:
@@ -131,8 +146,8 @@ class Discovery:
 
     def _file(self, path: str, stamp: str = "") -> Iterator[Source]:
         suffix = os.path.splitext(path)[1].lower()
-        if suffix in RAW_SUFFIXES:
-            self.passed_over["camera raw"] += 1
+        if suffix in RAW_SUFFIXES and not find_spec("rawpy"):
+            self.passed_over["camera raw, which needs the `raw` extra"] += 1
         elif suffix in BATCH_SUFFIXES and not is_url(path):
             try:
                 yield from rows_of(path)
@@ -140,7 +155,7 @@ class Discovery:
                 self.passed_over["not a tensor batch"] += 1
             except ImageError as error:
                 yield Source(path, error=str(error))
-        elif suffix in PICTURE_SUFFIXES or _may_be_picture(path):
+        elif suffix in PICTURE_SUFFIXES or suffix in RAW_SUFFIXES or _may_be_picture(path):
             yield Source(path, identity=Identity(stamp))
         else:
             self.passed_over["not a picture"] += 1

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from vitcli.checkpoints.native import save_native
-from vitcli.classes.decisions import Closeness, decision_for
+from vitcli.classes.criteria import Closeness, criterion_for
 from vitcli.classes.scores import Classes
 from vitcli.classifier import Classifier
 from vitcli.engines.cores import limit_torch_threads
@@ -91,9 +91,7 @@ def _optimize(
     is_regression = bool(classes.names) and classes.scoring == Scoring.RAW
     spread = float(judge.exact.logits.std(0).mean()) if is_regression else 0.0
     promise, closeness = Promise(agreement, (1 - agreement) * spread), Closeness(1 - agreement)
-    decision = (
-        decision_for(promise, classes, lambda row: row.logits) if classes.names else closeness
-    )
+    criterion = criterion_for(promise, classifier.decision()) if classes.names else closeness
 
     floats = {name: tensor.float() for name, tensor in packed(checkpoint.read_tensors()).items()}
     merge = merge and spec.architecture.encoder.depth > 1 and spec.num_patches > 2 * FEWEST_PATCHES
@@ -103,15 +101,15 @@ def _optimize(
     _, exact_seconds = bench.time(
         model.engine, seen[: 4 * model.engine.workers * model.engine.batch_size], "Timing"
     )
-    search = Search(bench, calibration, seen, (decision, closeness), exact_seconds)
+    search = Search(bench, calibration, seen, (criterion, closeness), exact_seconds)
     forms = [Form(), Form(convolutions=False), *[Form(bfloat16=True)] * bfloat16]
     plans = [search.unmerged(forms)]
-    factors = NARROWING_FOR_VALUES if isinstance(decision, Closeness) else NARROWING_FOR_CLASSES
+    factors = NARROWING_FOR_VALUES if isinstance(criterion, Closeness) else NARROWING_FOR_CLASSES
     if merge and (merged := search.merged(plans[0], factors)) is not plans[0]:
         plans.insert(0, merged)
 
     for number, plan in enumerate(plans, 1):
-        holds, report = judge.verdict(plan, decision)
+        holds, report = judge.verdict(plan, criterion)
         if holds:
             report = {"source": checkpoint.public_name, **report, "search_pictures": len(seen)}
             report |= {"plans_judged": number, **_describe(plan, len(calibration.grids))}
@@ -125,7 +123,7 @@ def _optimize(
             )
             save_native(output, final, floats | plan.stored, checkpoint.text)
             return report
-        log.info("A plan missed: %s %.4g.", decision.measure, report["agreement"])
+        log.info("A plan missed: %s %.4g.", criterion.measure, report["agreement"])
     raise TargetMissedError(
         f"No faster form of {checkpoint.name} keeps {agreement:.2%} agreement. Nothing was "
         "written. Lower --agreement, or use the model as it is."

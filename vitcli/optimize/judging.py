@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from vitcli.classes.decisions import Choice
+from vitcli.classes.criteria import Choice
 from vitcli.engines import Engine, LoadedModel, Outputs
 from vitcli.engines.checked import CheckedRun
 from vitcli.engines.engine import joined
-from vitcli.engines.monitor import Checks, Decision
+from vitcli.engines.monitor import Checks, Criterion
 from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError
 from vitcli.images.sources import Source
@@ -47,27 +47,27 @@ class Judge:
         self.model, self.sources, self.progress = model, sources, progress
         self.exact, self.exact_seconds = self._timed(model.rows(sources), "Exact answers")
 
-    def verdict(self, plan: Plan, decision: Decision) -> tuple[bool, dict[str, Any]]:
+    def verdict(self, plan: Plan, criterion: Criterion) -> tuple[bool, dict[str, Any]]:
         """Whether the plan may be kept, and what was measured.
 
         A run's own checks keep the promise, so only a miss beyond chance counts against a plan.
         """
-        checks = Checks.begin(decision, plan.trials)
+        checks = Checks.begin(criterion, plan.trials)
         run = CheckedRun(
             replace(self.model.loader, fast_decode=True), _Chain(self.model, plan), checks
         )
         outputs, seconds = self._timed(run.rows(self.sources), "Unseen pictures")
         rows = range(len(self.sources))
-        losses = np.array([decision.loss(outputs.rows(r), self.exact.rows(r)) for r in rows])
-        least, most = interval(losses, is_share=isinstance(decision, Choice))
+        losses = np.array([criterion.loss(outputs.rows(r), self.exact.rows(r)) for r in rows])
+        least, most = interval(losses, is_share=isinstance(criterion, Choice))
         report = {
             "speed_up": round(self.exact_seconds / seconds, 2),
             "pictures_per_second": round(1 / seconds, 1),
-            "measure": decision.measure,
+            "measure": criterion.measure,
             "target": checks.target,
-            "agreement": decision.stated(float(losses.mean())),
+            "agreement": criterion.stated(float(losses.mean())),
             "agreement_95_interval": sorted(
-                round(decision.stated(end), 4) for end in (least, most)
+                round(criterion.stated(end), 4) for end in (least, most)
             ),
             "unseen_pictures": len(losses),
             "stage_shares": [round(share, 3) for share in checks.shares],
@@ -78,7 +78,7 @@ class Judge:
                 "mean_logit_error": float(errors.mean()),
                 "max_logit_error": float(errors.max()),
             }
-        return least <= decision.allowed and checks.shares[-1] < MOST_EXACT, report
+        return least <= criterion.allowed and checks.shares[-1] < MOST_EXACT, report
 
     def _timed(self, rows: Iterable[Row], description: str) -> tuple[Outputs, float]:
         """The outputs of a run, and its seconds for one picture."""

@@ -5,33 +5,33 @@ from collections.abc import Sequence
 import numpy as np
 
 from vitcli.engines import Outputs
-from vitcli.engines.monitor import SHARE_SPENT, Decision, Sizes
+from vitcli.engines.monitor import SHARE_SPENT, Criterion, Sizes
 from vitcli.vectors import Array
 
 FEWEST_IN_DOUBT, SHARE_IN_DOUBT = 32, 0.2
 PRICES = np.geomspace(1e-3, 1e3, 200)
 
 
-def expected_losses(decision: Decision, outputs: Outputs, usual: Sizes) -> Array:
+def expected_losses(criterion: Criterion, outputs: Outputs, usual: Sizes) -> Array:
     rows = range(len(outputs.logits))
-    return np.array([decision.expected_loss(outputs.rows(row), usual) for row in rows])
+    return np.array([criterion.expected_loss(outputs.rows(row), usual) for row in rows])
 
 
-def in_doubt(decision: Decision, outputs: Outputs) -> Array:
+def in_doubt(criterion: Criterion, outputs: Outputs) -> Array:
     """The rows that a run would look at again, and so would measure errors on."""
-    names = decision.errors(outputs.rows(0), outputs.rows(0))
-    losses = expected_losses(decision, outputs, dict.fromkeys(names, 1.0))
+    names = criterion.errors(outputs.rows(0), outputs.rows(0))
+    losses = expected_losses(criterion, outputs, dict.fromkeys(names, 1.0))
     count = max(FEWEST_IN_DOUBT, round(SHARE_IN_DOUBT * len(losses)))
     return np.argsort(-losses, kind="stable")[:count]
 
 
 def usual_errors(
-    decisions: Sequence[Decision], outputs: Outputs, better: Outputs
+    criteria: Sequence[Criterion], outputs: Outputs, better: Outputs
 ) -> dict[str, float]:
     usual: dict[str, float] = {}
-    for decision in decisions:
+    for criterion in criteria:
         rows = range(len(outputs.logits))
-        errors = [decision.errors(outputs.rows(row), better.rows(row)) for row in rows]
+        errors = [criterion.errors(outputs.rows(row), better.rows(row)) for row in rows]
         # A stage that overflows has to lose, and the file has to stay valid JSON.
         usual |= {
             k: float(np.nan_to_num(np.mean([e[k] for e in errors]), nan=1e9)) for k in errors[0]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vitcli.engines import Outputs
-from vitcli.engines.monitor import Decision
+from vitcli.engines.monitor import Criterion
 from vitcli.optimize import planning
 from vitcli.optimize.calibration import Calibration
 from vitcli.optimize.schedules import relative_cost, schedule_for
@@ -38,7 +38,7 @@ class Search:
     bench: Bench
     calibration: Calibration
     pixels: Array
-    decisions: Sequence[Decision]
+    criteria: Sequence[Criterion]
     """The first is planned for. Runs that keep another start from its errors too."""
     exact_seconds: float
 
@@ -53,7 +53,7 @@ class Search:
             )
             trial = self.bench.trial(stored, Stage(form=form), self.pixels, description)
             if not plans:
-                doubtful = planning.in_doubt(self.decisions[0], trial.outputs)
+                doubtful = planning.in_doubt(self.criteria[0], trial.outputs)
                 exact, _ = self.bench.time(
                     self.bench.model.engine, self.pixels[doubtful], "Close calls"
                 )
@@ -95,22 +95,24 @@ class Search:
     def _in_front(self, stage: Stage, narrow: Tensors, base: Plan) -> Plan:
         (last,), description = base.trials, "Narrowed" if narrow else "Merged"
         trial = self.bench.trial(base.stored | narrow, stage, self.pixels, description)
-        doubtful = planning.in_doubt(self.decisions[0], trial.outputs)
+        doubtful = planning.in_doubt(self.criteria[0], trial.outputs)
         trial = self._measured(trial, doubtful, last.outputs.rows(doubtful))
         return self._plan([trial, last], base.stored | narrow, base.spared)
 
     def _measured(self, trial: Trial, rows: Array, better: Outputs) -> Trial:
-        errors = planning.usual_errors(self.decisions, trial.outputs.rows(rows), better)
+        errors = planning.usual_errors(self.criteria, trial.outputs.rows(rows), better)
         cost = trial.seconds / self.exact_seconds
         return replace(trial, stage=replace(trial.stage, cost=cost, errors=errors))
 
     def _plan(self, trials: Sequence[Trial], stored: Tensors, spared: Sequence[str]) -> Plan:
         losses: list[Array] = []
-        decision, later = self.decisions[0], dict.fromkeys(trials[0].stage.errors, 0.0)
+        criterion, later = self.criteria[0], dict.fromkeys(trials[0].stage.errors, 0.0)
         for trial in reversed(trials):
-            later = {k: decision.combined(size, later[k]) for k, size in trial.stage.errors.items()}
-            losses.insert(0, planning.expected_losses(decision, trial.outputs, later))
-        cost = planning.chain_cost(losses, [t.stage.cost for t in trials], decision.allowed)
+            later = {
+                k: criterion.combined(size, later[k]) for k, size in trial.stage.errors.items()
+            }
+            losses.insert(0, planning.expected_losses(criterion, trial.outputs, later))
+        cost = planning.chain_cost(losses, [t.stage.cost for t in trials], criterion.allowed)
         log.debug("%s costs %.3f", trials[0].stage, cost)
         return Plan(tuple(trials), stored, spared, cost * COST_OF_A_STAGE ** (len(trials) - 1))
 

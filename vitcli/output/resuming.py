@@ -10,15 +10,24 @@ from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
 from vitcli.errors import ImageError
-from vitcli.images.sources import PAUSE, Source, identified, identity_if_unchanged, is_url
+from vitcli.images.sources import (
+    PAUSE,
+    Source,
+    groups_of,
+    identified,
+    identity_if_unchanged,
+    is_url,
+)
 from vitcli.output.rereading import ResultsFile, Stored
 from vitcli.output.run_note import Receipt, RunNote, record_digest
 from vitcli.storage.atomic import replacing
-from vitcli.storage.identity import SETTLED_AFTER_NS, Identity
+from vitcli.storage.identity import Identity
 from vitcli.storage.outputs import refuse_other_run
 
 # In a stamp's place: the record has no identity, and was written before the time that follows.
 BEFORE = "<"
+# FAT rounds timestamps to two seconds.
+CLOCK_TICK_NS = 2_000_000_000
 REQUESTS_AT_ONCE = 64
 
 
@@ -58,7 +67,7 @@ class Finished:
 
     def remaining(self, sources: Iterable[Source]) -> Iterator[Source]:
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            for group in _groups(sources):
+            for group in groups_of(sources, REQUESTS_AT_ONCE):
                 # An object that no listing has stamped costs a request.
                 asks = any(is_url(s.path) and not s.identity.stamp for s in group)
                 held = pool.map(self._holds, group) if asks else map(self._holds, group)
@@ -141,21 +150,11 @@ class Finished:
             yield content, stored, receipt
 
 
-def _groups(sources: Iterable[Source]) -> Iterator[list[Source]]:
-    group: list[Source] = []
-    for source in sources:
-        group.append(source)
-        if source is PAUSE or len(group) == REQUESTS_AT_ONCE:
-            yield group
-            group = []
-    yield group
-
-
 def _unchanged(source: Source, earlier: Identity) -> Identity | None:
     if not earlier.stamp.startswith(BEFORE):
         return identity_if_unchanged(source, earlier)
     with suppress(OSError, ImageError):
-        if os.stat(source.path).st_mtime_ns > int(earlier.stamp[1:]) + SETTLED_AFTER_NS:
+        if os.stat(source.path).st_mtime_ns > int(earlier.stamp[1:]) + CLOCK_TICK_NS:
             return None
         return identified(source).identity
     return earlier

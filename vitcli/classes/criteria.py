@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vitcli.classes.scores import Classes
+from vitcli.classes.decision import Decision
 from vitcli.engines import Outputs
-from vitcli.engines.monitor import Decision, Sizes
+from vitcli.engines.monitor import Criterion, Sizes
 from vitcli.spec import Promise, Scoring
 from vitcli.vectors import Array, unit_length
 
@@ -25,7 +25,7 @@ Margin = Callable[[Outputs, Outputs], float]
 
 
 @dataclass
-class Choice(Decision):
+class Choice(Criterion):
     """Is kept while every margin stays above zero."""
 
     allowed: float
@@ -54,7 +54,7 @@ class Choice(Decision):
 
 
 @dataclass
-class Closeness(Decision):
+class Closeness(Criterion):
     """Keeps the mean cosine of the embeddings."""
 
     allowed: float
@@ -107,29 +107,27 @@ class Sides:
         return float(np.min(np.copysign(1, self.values(answer)) * self.values(row)))
 
 
-def decision_for(
-    promise: Promise,
-    classes: Classes,
-    logits: Callable[[Outputs], Array],
-    min_score: float | None = None,
-    known: Callable[[Outputs], float] | None = None,
-    in_words: bool = False,
-) -> Decision:
-    """`known` is above zero for a picture that is not unknown."""
+def criterion_for(promise: Promise, decision: Decision) -> Criterion:
+    """All that the user takes from a classified picture. Each margin has errors of its own size."""
+    classes, logits, background = decision.classes, decision.logits, decision.background
     if classes.scoring == Scoring.RAW:
         return Regression(promise.mean_error)
-    margins: dict[str, Margin] = {"known": Sides(known)} if known else {}
+    margins: dict[str, Margin] = {}
     if classes.thresholds:
-        least = _log_odds(np.maximum(classes.thresholds, min_score or 0))
+        least = _log_odds(np.maximum(classes.thresholds, decision.min_score or 0))
         margins["labels"] = Sides(lambda row: logits(row) - least)
     elif len(classes.names) > 1:
         # The stored errors are those of the model's own head, so words go by another name.
-        margins["words" if in_words else "class"] = BestClass(
-            lambda row: classes.by_class(logits(row))
-        )
-    if min_score and not classes.thresholds:
-        least = _log_odds(min_score)
-        margins["score"] = Sides(lambda row: _log_odds(classes.scores(logits(row)).max()) - least)
+        name = "words" if decision.text_head else "class"
+        margins[name] = BestClass(lambda row: classes.by_class(logits(row)))
+    if background:
+        even = _log_odds(decision.least_match)
+        margins["match"] = Sides(lambda row: _log_odds(background.matches(row.embeddings)) - even)
+    elif decision.min_score and not classes.thresholds:
+        even = _log_odds(decision.min_score)
+        margins["score"] = Sides(lambda row: _log_odds(decision.score(row)) - even)
+    if decision.novelty:
+        margins["known"] = Sides(decision.known_margin)
     return Choice(1 - promise.agreement, margins)
 
 
