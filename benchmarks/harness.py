@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
@@ -114,7 +115,8 @@ def compare(title, commands, inputs, rounds=1, reference=None, warm_with=None):
     ]
     seconds = {name: statistics.median(run[name].seconds for run in runs) for name in commands}
     first, rows = next(iter(commands)), {}
-    exact = runs[0][reference or first].vectors()
+    is_given = isinstance(reference, np.ndarray)
+    exact = reference if is_given else runs[0][reference or first].vectors()
     print(f"\n### {title}: {count} pictures, median of {rounds}\n")
     print(
         f"| | seconds | img/s | {first} is | peak MB | agreement | largest difference |\n"
@@ -133,6 +135,7 @@ def compare(title, commands, inputs, rounds=1, reference=None, warm_with=None):
             f"| {np.abs(vectors - exact).max():.1e} |",
             flush=True,
         )
+    print(runs[0][first].notes)
     return rows
 
 
@@ -159,6 +162,47 @@ def twelve_megapixels(paths):
                 folder / path.name, quality=90
             )
     return folder
+
+
+def mirrored(paths):
+    (folder := WORK / "mirrored").mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(
+            folder / path.name, quality=80
+        )
+    return [folder / path.name for path in paths]
+
+
+def display_p3():
+    """sRGB's profile with Display P3's primaries, as adapted to D50."""
+    from PIL import ImageCms
+
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {
+        b"rXYZ": (0.5151, 0.2412, -0.0011),
+        b"gXYZ": (0.2920, 0.6922, 0.0419),
+        b"bXYZ": (0.1571, 0.0666, 0.7841),
+    }
+    for tag, values in primaries.items():
+        (start,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, start + 8, *(round(65536 * value) for value in values))
+    return bytes(profile)
+
+
+def as_phones_save(paths, suffix):
+    """In Display P3: a JPEG with EXIF orientation 6, or a HEIC with a thumbnail of 320 pixels."""
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    (folder := WORK / "phone").mkdir(exist_ok=True)
+    exif, copies = Image.Exif(), [folder / path.with_suffix(suffix).name for path in paths]
+    exif[0x0112] = 6
+    as_heic = {"quality": 50, "thumbnails": [320], "enc_params": {"preset": "ultrafast"}}
+    options = as_heic if suffix == ".heic" else {"quality": 90, "exif": exif}
+    for path, copy in zip(paths, copies, strict=True):
+        if not copy.exists():
+            Image.open(path).save(copy, icc_profile=display_p3(), **options)
+    return copies
 
 
 def tiny_files(count, per_folder=1000):

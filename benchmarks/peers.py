@@ -85,6 +85,24 @@ def transformers_pipeline(model, paths):
         )
 
 
+def transformers_words(classes, paths):
+    import torch
+    import transformers
+    from PIL import Image
+
+    name = "google/siglip-base-patch16-224"
+    texts = [f"This is a photo of {line}." for line in Path(classes).read_text().splitlines()]
+    ids = transformers.AutoTokenizer.from_pretrained(name)(
+        texts, padding="max_length", return_tensors="pt"
+    )
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    pixels = processor([Image.open(path).convert("RGB") for path in paths], return_tensors="pt")
+    with torch.inference_mode():
+        output = transformers.SiglipModel.from_pretrained(name)(input_ids=ids.input_ids, **pixels)
+    for path, vector in zip(paths, output.logits_per_image, strict=True):
+        emit(path, vector)
+
+
 def torch_loop(network, load, paths, batch_size, device="cpu", workers=2):
     import torch
 
@@ -163,6 +181,7 @@ KINDS = {
     "openvino-default": lambda model, paths: openvino(model, paths, None),
     "onnxruntime": onnxruntime,
     "pipeline": transformers_pipeline,
+    "words": transformers_words,
     "source": source_library,
     "plain-torch": plain_torch,
     "vitcli": vitcli_from_python,

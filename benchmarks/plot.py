@@ -1,4 +1,4 @@
-"""Draws docs/speed.png from the last `run.py optimised`."""
+"""Draws docs/speed.png from the last `run.py all-peers`."""
 
 import json
 

@@ -14,10 +14,14 @@ from harness import (
     HERE,
     VITCLI,
     WORK,
+    as_phones_save,
     compare,
     five_tensor_file,
     linked,
+    mirrored,
+    optimised_file,
     peer,
+    remembered,
     timed,
     tiny_files,
     twelve_megapixels,
@@ -100,38 +104,82 @@ def families():
         compare(model, commands, linked("photos", judged[:count]), options.rounds, "source library")
 
 
-def optimised_file(name, *flags, model=BASE):
-    from vitcli.storage.cache import code_version
+def fast(model=BASE, *flags):
+    return optimised_file(model, tuning, *flags)
 
-    path = WORK / f"{name}-{code_version()[:8]}.safetensors"  # never an earlier optimiser's
-    if not path.exists():
-        folder = linked("tuning", tuning)
-        run = timed([*VITCLI, "optimize", folder, "-w", model, "-o", path, *flags])
-        print(f"\n{name}, in {run.seconds:.0f} s:\n{run.output.read_text()}", flush=True)
-    return path
+
+def nncf():
+    exported("model.xml")
+    return peer("openvino-default", exported("int8.xml", BASE, linked("tuning", tuning)))
 
 
 def optimised():
-    exported("model.xml"), exported("model.onnx")
-    nncf = peer("openvino-default", exported("int8.xml", BASE, linked("tuning", tuning)))
-    fast = classify(optimised_file("fast"))
+    """The judged photos and their mirror images, three times over."""
+    commands = {"vitcli optimize": classify(fast()), "OpenVINO + NNCF int8": nncf()}
+    distinct = [*judged, *mirrored(judged)]
+    exact = remembered([*classify(BASE), linked("photos", distinct)]).vectors()
+    compare(
+        "ViT-B/16, lossy",
+        commands,
+        linked("many", distinct * 3),
+        options.rounds,
+        np.tile(exact, (3, 1)),
+    )
+
+
+def all_peers():
+    exported("model.onnx")
     commands = {
-        "vitcli optimize": fast,
-        "vitcli optimize --no-merge": classify(optimised_file("int8", "--no-merge")),
+        "vitcli optimize": classify(fast()),
+        "vitcli --dtype bfloat16": classify(BASE, "--dtype", "bfloat16"),
         "vitcli": classify(BASE),
-        "OpenVINO + NNCF int8": nncf,
+        "OpenVINO + NNCF int8": nncf(),
+        "OpenVINO bfloat16": peer("openvino-bf16", exported("model.xml")),
         "ONNX Runtime int8": peer("onnxruntime", exported("int8.onnx")),
-        "transformers pipeline": peer("pipeline", BASE),
     }
     rows = compare("ViT-B/16, lossy", commands, linked("photos", judged), options.rounds, "vitcli")
     (WORK / "points.json").write_text(json.dumps(rows))
-    commands = {"vitcli optimize": fast, "vitcli": classify(BASE), "OpenVINO + NNCF int8": nncf}
-    compare(
-        "ViT-B/16, 12 megapixels",
-        commands,
-        twelve_megapixels(judged[:80]),
-        options.rounds,
-        "vitcli",
+
+
+def large_photos():
+    commands = {"vitcli optimize": classify(fast()), "OpenVINO + NNCF int8": nncf()}
+    large = twelve_megapixels(judged[:100])
+    exact = remembered([*classify(BASE), large]).vectors()
+    many = linked("many", sorted(large.iterdir()) * 5)
+    compare("ViT-B/16, 12 megapixels", commands, many, options.rounds, np.tile(exact, (5, 1)))
+
+
+def phone_photos():
+    """Each form of the same pictures, against exact decoding of the plain JPEGs."""
+    plain = sorted(twelve_megapixels(judged[:100]).iterdir())[:40]
+    turned, heic = as_phones_save(plain, ".jpg"), as_phones_save(plain[:12], ".heic")
+    timed(classify(TINY, plain[0]))
+    runs = {
+        "sRGB JPEG": (plain * 4, []),
+        "Display P3 JPEG, turned": (turned * 4, []),
+        "HEIC": (heic * 2, []),
+        "HEIC, --fast-decode": (heic * 20, ["--fast-decode"]),
+    }
+    for name, (paths, flags) in runs.items():
+        run = timed(classify(TINY, linked("photos", paths), *flags))
+        print(f"{name}: {len(paths) / run.seconds:.1f} img/s", flush=True)
+
+
+def new_words():
+    from vitcli.checkpoints.imagenet import imagenet_classes
+
+    names, runs = [name.split(",")[0] for name in imagenet_classes().values()], []
+    for start in (0, 200):  # the first round warms both up
+        listed = WORK / "classes.txt"
+        listed.write_text(
+            "\n".join(f"{name} {time.time_ns() % 999}" for name in names[start : start + 200])
+        )
+        commands = classify(SIGLIP, "--classes", listed), peer("words", listed)
+        runs = [timed([*command, judged[0]]) for command in commands]
+    ours, theirs = runs
+    print(
+        f"200 new classes: {ours.seconds:.1f} s, transformers {theirs.seconds:.1f} s, "
+        f"largest difference {np.abs(ours.vectors() - theirs.vectors()).max():.1e}"
     )
 
 
@@ -141,26 +189,11 @@ def optimised_families():
         (DINO, "embed", 200),
         (SIGLIP, "embed", 100),
     ):
-        fast = optimised_file(f"fast-{model.split('/')[1]}", model=model)
         commands = {
-            "vitcli optimize": [*VITCLI, verb, "-w", fast],
+            "vitcli optimize": [*VITCLI, verb, "-w", fast(model)],
             "OpenVINO": peer("openvino", exported("model.xml", model)),
         }
         compare(model, commands, linked("photos", judged[:count]), options.rounds, "OpenVINO")
-
-
-def bfloat16():
-    from vitcli.engines.runtime import openvino
-
-    if "BF16" not in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-        print("\nbfloat16: not measured, since this CPU has none.")
-        return
-    commands = {
-        "vitcli --dtype bfloat16": classify(BASE, "--dtype", "bfloat16"),
-        "vitcli": classify(BASE),
-        "OpenVINO bfloat16": peer("openvino-bf16", exported("model.xml")),
-    }
-    compare("ViT-B/16, bfloat16", commands, linked("photos", judged), options.rounds, "vitcli")
 
 
 def scale():
@@ -217,8 +250,11 @@ CASES = [
     five_tensor,
     families,
     optimised,
+    all_peers,
+    large_photos,
+    phone_photos,
+    new_words,
     optimised_families,
-    bfloat16,
     scale,
     ray,
     explain,

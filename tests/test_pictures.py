@@ -334,3 +334,40 @@ def test_public_files(cli, model):
 )
 def test_public_twins(variant, clean, tolerance):
     assert np.abs(shown(FORMATS / variant) - shown(FORMATS / clean)).mean() < tolerance
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_large_picture_turned_after_resizing_is_its_upright_twin(model, tmp_path, orientation):
+    exif, loader = Image.Exif(), Classifier(model, resize="crop").model.loader
+    exif[0x0112] = orientation
+    path = saved(noise_picture(0, 97, 150), tmp_path / "a.png", exif=exif)
+    upright = Image.fromarray(shown(path).astype("u1"))
+    size = [int(16 * side / min(upright.size)) for side in upright.size]
+    left, top = ((side - 16) // 2 for side in size)
+    expected = upright.resize(size, Image.Resampling.BILINEAR).crop(
+        (left, top, left + 16, top + 16)
+    )
+    assert (loader.load(Source(str(path))) == np.asarray(expected)).all()
+
+
+def test_a_large_picture_keeps_its_profile(model, tmp_path):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"tXYZ").replace(b"bXYZ", b"rXYZ").replace(b"tXYZ", b"bXYZ")
+    load, picture = Classifier(model).model.loader.load, smooth_picture(0, 300, 400)
+    pixels = load(Source(str(saved(picture, tmp_path / "a.png", icc_profile=swapped))))
+    close(pixels.astype(int), load(Source("", image=picture))[..., ::-1], 2)
+
+
+@pytest.mark.parametrize(("thumbnail", "is_used"), [(32, True), (12, False)])
+def test_a_heic_thumbnail_serves_a_lossy_mode_if_it_is_large_enough(
+    model, tmp_path, thumbnail, is_used
+):
+    path = tmp_path / "a.heic"
+    pillow_heif.from_pillow(smooth_picture(0, 300, 400)).save(
+        path, thumbnails=[thumbnail], quality=95
+    )
+    exact, fast = (
+        Classifier(model, fast_decode=fast).model.loader.load(Source(str(path))).astype(int)
+        for fast in (False, True)
+    )
+    assert (exact != fast).any() == is_used and np.abs(exact - fast).mean() < 12

@@ -75,20 +75,20 @@ class Classifier:
         self._runner = runner or LoadedModel.rows
         self.checks: Checks | None = None
         """Of an optimised model's latest run."""
-        if self.model.index:
+        if path := self.model.index:
             self.model = self.model.exact()  # a stored answer has to serve any later question
             if not checkpoint.files:
                 raise UsageError(
                     f"{checkpoint.name}: is in no file, which an index needs. Save it."
                 )
-            prepare_index(self.model.index)
-            self._runner = IndexedRunner(self.model.index, self._runner, runner is None)
+            prepare_index(path)
+            self._runner = IndexedRunner(path, self._runner, runner is None)
 
         self.text_head, self._prompts = None, _as_tuple(prompts or DEFAULT_PROMPT)
         self.classes = Classes.of(spec)
         if classes:
             names = _read_names(classes)
-            self.text_head = text_head(checkpoint, names, self._prompts)
+            self.text_head = text_head(self.model, names, self._prompts)
             self.classes = Classes(names, spec.text.scoring if spec.text else spec.scoring)
         elif prompts:
             raise UsageError("--prompt needs classes. Add --class or --classes.")
@@ -117,7 +117,7 @@ class Classifier:
         self.require_head()
         checkpoint, background, novelty = self.model.checkpoint, None, None
         if self.text_head and (reject_unknown or min_score is not None):
-            background = background_of(checkpoint, self._words, self._prompts)
+            background = background_of(self.model, self._words, self._prompts)
         elif reject_unknown:
             if checkpoint.spec.known is None:
                 raise UsageError(

@@ -77,7 +77,7 @@ def _query(
             )
         if not text or text.isspace():
             raise UsageError("--text is empty. Describe the picture that you want.")
-        return unit_length(text_head(checkpoint, [text], prompts).weight[0])
+        return unit_length(text_head(classifier.model, [text], prompts).weight[0])
     results = classifier.embed(like, normalize=True)
     example, other = next(results, None), next(results, None)
     if example is None or other is not None:

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vitcli.checkpoints.checkpoint import Checkpoint
 from vitcli.classes.words import text_head
+from vitcli.engines import LoadedModel
 from vitcli.vectors import Array, dot_rows, unit_length
 
 VERSION = 1
@@ -52,12 +52,10 @@ class Background:
         return np.asarray(np.exp(-np.logaddexp(0, -odds)))
 
 
-def background_of(
-    checkpoint: Checkpoint, classes: Sequence[str], prompts: Sequence[str]
-) -> Background:
+def background_of(model: LoadedModel, classes: Sequence[str], prompts: Sequence[str]) -> Background:
     groups = read_vocabulary()
     vocabulary = [word for words in groups.values() for word in words]
-    texts = unit_length(text_head(checkpoint, [*classes, *vocabulary], prompts).weight)
+    texts = unit_length(text_head(model, [*classes, *vocabulary], prompts).weight)
     captions, words = np.split(texts - texts[len(classes) :].mean(0), [len(classes)])
     shared = np.linalg.solve(words @ words.T + RIDGE * np.eye(len(words)), words)
     directions = unit_length(captions - captions @ words.T @ shared).astype(np.float32)

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from vitcli.checkpoints.checkpoint import Checkpoint, TextSource
-from vitcli.engines.cores import limit_torch_threads
+from vitcli.engines import LoadedModel
+from vitcli.engines.texts import encode_texts
 from vitcli.errors import UsageError
 from vitcli.spec import TextTower
 from vitcli.storage import cache
 from vitcli.storage.vector_cache import fetch_vectors, store_vectors
 from vitcli.vectors import Array, unit_length
 
-TEXTS_AT_ONCE = 32
+TEXTS_WORTH_A_NOTE = 32
 MAX_CACHED_TEXTS = 20_000
 MAX_TEXTS = 1_000_000
 SCALE_AND_BIAS = "\0scale and bias"
@@ -37,7 +38,8 @@ class TextHead:
         return einsum("cd,d->c", self.weight, embedding / length) + self.bias
 
 
-def text_head(checkpoint: Checkpoint, classes: Sequence[str], prompts: Sequence[str]) -> TextHead:
+def text_head(model: LoadedModel, classes: Sequence[str], prompts: Sequence[str]) -> TextHead:
+    checkpoint = model.checkpoint
     tower, source = checkpoint.spec.text, checkpoint.text
     if tower is None or source is None:
         raise UsageError(
@@ -54,11 +56,11 @@ def text_head(checkpoint: Checkpoint, classes: Sequence[str], prompts: Sequence[
     )
     known = fetch_vectors(key)
     if new := [text for text in dict.fromkeys(texts) if text not in known]:
-        if len(new) > TEXTS_AT_ONCE:
+        if len(new) > TEXTS_WORTH_A_NOTE:
             log.info("Encoding %d texts. Later runs skip this.", len(new))
         if len(known) > MAX_CACHED_TEXTS:
             known = {text: known[text] for text in known.keys() & texts}
-        known |= _encode(new, tower, source, source.read_tokenizer())
+        known |= _encode(new, model, tower, source)
         store_vectors(key, known)
     scale, bias = known[SCALE_AND_BIAS]
     by_class = np.stack([known[text] for text in texts]).reshape(len(classes), len(prompts), -1)
@@ -73,15 +75,11 @@ def _tokenizer_digests(checkpoint: Checkpoint) -> list[str]:
 
 
 def _encode(
-    texts: list[str], tower: TextTower, source: TextSource, tokenizer_json: str
+    texts: list[str], model: LoadedModel, tower: TextTower, source: TextSource
 ) -> dict[str, Array]:
-    import torch
     from tokenizers import Tokenizer
 
-    from vitcli.model.text import encode_text
-
-    limit_torch_threads()
-    tokenizer, rows = Tokenizer.from_str(tokenizer_json), []
+    tokenizer, rows = Tokenizer.from_str(source.read_tokenizer()), []
     for text in texts:
         try:
             rows.append(tokenizer.encode(text).ids)
@@ -91,11 +89,7 @@ def _encode(
             raise UsageError(
                 f"{text[:60]!r} is over the model's {tower.length} tokens. Shorten it."
             )
-    tensors, end_id = source.read_tensors(), tokenizer.padding["pad_id"]
-    with torch.no_grad():
-        batches = torch.tensor(rows).split(TEXTS_AT_ONCE)
-        encoded = torch.cat([encode_text(ids, tensors, tower.encoder, end_id) for ids in batches])
-    scalars = float(tensors["logit_scale"].exp()), float(tensors.get("logit_bias", 0))
-    return dict(zip(texts, encoded.numpy(), strict=True)) | {
-        SCALE_AND_BIAS: np.array(scalars, "f4")
-    }
+    encoded = encode_texts(
+        model.checkpoint, np.array(rows, np.int64), tokenizer.padding["pad_id"], model.options
+    )
+    return dict(zip(texts, encoded[:, :-2], strict=True)) | {SCALE_AND_BIAS: encoded[0, -2:]}

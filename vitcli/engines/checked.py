@@ -46,7 +46,7 @@ class CheckedRun:
 
     def rows(self, sources: Iterable[Source]) -> Iterator[Row]:
         engine, first, seen, sent_at = self.engine, self.monitor.first_stage, 0, 0
-        run = partial(answer_batch, self.loader, partial(engine.run_stage, stage=first))
+        run = partial(answer_batch, self.loader, partial(engine.run_stage, stage=first), keep=True)
         rows = map_batches(run, map(_kept, sources), engine.batch_size, engine.workers, [PAUSED])
         try:
             for source, answer in rows:
@@ -110,9 +110,12 @@ class CheckedRun:
     def _follow_up(self, cases: list[_Case]) -> None:
         exact = len(self.monitor.stages)
         for stage in range(self.monitor.first_stage + 1, exact + 1):
-            loader = replace(self.loader, fast_decode=False) if stage == exact else self.loader
+            loader, sources = self.loader, [case.source for case in cases]
+            if stage == exact:
+                loader = replace(loader, fast_decode=False)
+                sources = [replace(source, pixels=None) for source in sources]
             run = partial(self.engine.run_stage, stage=stage)
-            rows, in_doubt = answer_batch(loader, run, [case.source for case in cases]), []
+            rows, in_doubt = answer_batch(loader, run, sources), []
             for case, (source, answer) in zip(cases, rows, strict=True):
                 assert case.verdict
                 case.answer, case.stage, loss = answer, stage, None

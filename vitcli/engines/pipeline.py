@@ -37,15 +37,20 @@ def run_pipeline(sources: Iterable[Source], loader: Loader, engine: Engine) -> I
     return map_batches(process, sources, engine.batch_size, engine.workers)
 
 
-def answer_batch(loader: Loader, run: Callable[[Array], Outputs], batch: list[Source]) -> list[Row]:
+def answer_batch(
+    loader: Loader, run: Callable[[Array], Outputs], batch: list[Source], keep: bool = False
+) -> list[Row]:
+    """With `keep`, each source carries its pixels on."""
     answers: dict[int, Outputs | str] = {}
     by_kind: dict[bool, dict[int, Array]] = {}
     for index, source in enumerate(batch):
         try:
-            if loader.identifies:
+            if loader.identifies and source.pixels is None:
                 source = identified(source)
                 batch[index] = replace(batch[index], identity=source.identity)
             pixels = loader.load(source)
+            if keep:
+                batch[index] = replace(batch[index], pixels=pixels)
             by_kind.setdefault(source.is_tensor, {})[index] = pixels
         except ImageError as error:
             answers[index] = str(error)

@@ -21,7 +21,7 @@ from vitcli.images.jpeg import load_jpeg
 from vitcli.images.jxl import jxl_size, read_jxl
 from vitcli.images.raw import read_raw
 from vitcli.images.sources import Source, describe
-from vitcli.spec import DEFAULT_MAX_PIXELS, WhiteLevel
+from vitcli.spec import DEFAULT_MAX_PIXELS, Size, WhiteLevel
 
 PIXELS_AT_ONCE = 250_000_000
 MAX_PNG_METADATA = 256 << 20
@@ -29,6 +29,8 @@ MAX_PNG_METADATA = 256 << 20
 JPEG_HEADER_BYTES, JPEG_BYTES_PER_PIXEL = 64 << 20, 8
 DECODER_BYTES_PER_PIXEL = 8
 SUBFILE_TYPE = 254
+# A HEIC has no smaller size but its thumbnail. A phone's, of 240 pixels, may stand for 256.
+THUMBNAIL_SHARE = 0.93
 PLUGINS = {"WEBP": "WebP", "JPEG2000": "Jpeg2K"}
 UPRIGHTING = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -39,6 +41,10 @@ UPRIGHTING = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+Shrink = Callable[[Image.Image, Size, bool], Image.Image]
+"""May reduce a picture as it is stored, given its upright size and whether it lies on its side."""
 
 
 class PixelBudget:
@@ -70,16 +76,23 @@ class Picture:
     """Upright 8-bit sRGB colours, with alpha apart."""
 
     def __init__(
-        self, image: Image.Image, orientation: int, reduced_from: tuple[int, int] | None
+        self,
+        image: Image.Image,
+        orientation: int,
+        reduced_from: tuple[int, int] | None,
+        shrink: Shrink | None,
     ) -> None:
-        self.colours, self.alpha = to_srgb(image)
         # The size in the file decides the crop, also where fewer pixels were decoded.
-        self.width, self.height = reduced_from or image.size
+        width, height = reduced_from or image.size
+        is_sideways = 5 <= orientation <= 8
+        self.width, self.height = (height, width) if is_sideways else (width, height)
+        # Turning and converting a camera's pixels takes as long as decoding them.
+        if shrink and image.mode == "RGB" and not image.has_transparency_data:
+            image = shrink(image, (self.height, self.width), is_sideways)
+        self.colours, self.alpha = to_srgb(image)
         if (turn := UPRIGHTING.get(orientation)) is not None:
             self.colours = self.colours.transpose(turn)
             self.alpha = self.alpha and self.alpha.transpose(turn)
-            if orientation >= 5:
-                self.width, self.height = self.height, self.width
 
     def close(self) -> None:
         del self.colours, self.alpha
@@ -92,6 +105,7 @@ def decode(
     at_least: int | None = None,
     white_level: WhiteLevel | None = None,
     raw_side: int = sys.maxsize,
+    shrink: Shrink | None = None,
 ) -> Iterator[Picture]:
     """Decode the first frame. With `at_least`, a large JPEG is reduced to no shorter a side.
 
@@ -113,14 +127,20 @@ def decode(
         with _opened(source, raw_side, check_size) as (depth, orientation):
             image, reduced_from = depth.image, None
             pixels = check_size(*image.size)
-            if at_least and image.format in ("JPEG", "MPO"):
+            if at_least and image.format in ("JPEG", "MPO", "HEIF"):
                 reduced_from = image.size
-                image.draft(None, (at_least, at_least))
+                side = (
+                    round(THUMBNAIL_SHARE * min(raw_side, at_least))
+                    if image.format == "HEIF"
+                    else at_least
+                )
+                with _as_damage(Exception):
+                    image.draft(None, (side, side))
             with _budget.hold(image.width * image.height):
                 _load(image, depth.stream, pixels)
                 shallow = depth.to_eight_bits(white_level, partial(_load_as, depth))
                 _restate_transparency(shallow, depth.layout)
-                picture = Picture(shallow, orientation or _orientation(image), reduced_from)
+                picture = Picture(shallow, orientation or _orientation(image), reduced_from, shrink)
                 try:
                     yield picture
                 finally:

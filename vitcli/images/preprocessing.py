@@ -1,7 +1,9 @@
 """From a source to what the model takes: resized 8-bit pixels, or a tensor as it is."""
 
+import math
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -32,6 +34,8 @@ class Loader:
     def load(self, source: Source) -> Array:
         """uint8 (H, W, C) from a picture, or floats (C, H, W) from a tensor batch."""
         preprocessing, channels = self.spec.preprocessing, self.spec.architecture.channels
+        if source.pixels is not None:
+            return source.pixels
         if source.is_tensor:
             return read_row(source, (channels, *preprocessing.size))
         if channels not in MODES and source.error is None:
@@ -40,7 +44,10 @@ class Loader:
         if self.fast_decode and preprocessing.resize_to:
             at_least = round(max(preprocessing.resize_to) * DRAFT_MARGIN)
         side = max(preprocessing.resize_to or [sys.maxsize])
-        with decode(source, self.max_pixels, at_least, preprocessing.white_level, side) as picture:
+        shrink = partial(_shrunk, preprocessing) if channels == 3 else None
+        with decode(
+            source, self.max_pixels, at_least, preprocessing.white_level, side, shrink
+        ) as picture:
             fitted = _fit(
                 _in_channels(picture, channels), (picture.height, picture.width), preprocessing
             )
@@ -63,6 +70,21 @@ def _in_channels(picture: Picture, channels: int) -> Image.Image:
         return image
     image = over_white(picture.colours, picture.alpha)
     return image.convert("L") if channels == 1 and image.mode != "L" else image
+
+
+def _shrunk(
+    preprocessing: Preprocessing, image: Image.Image, upright: Size, is_sideways: bool
+) -> Image.Image:
+    """A large picture at the size that `_fit` gives it before the crop; any other as it is."""
+    height, width = _resized(upright, preprocessing)
+    is_strip = height * width > MAX_RESIZED_AREA * math.prod(preprocessing.size)
+    if is_strip or 2 * height > upright[0] or 2 * width > upright[1]:
+        return image
+    resample = Image.Resampling[preprocessing.resample.name]
+    if not is_sideways:
+        return image.resize((width, height), resample)
+    # Pillow rounds between its two passes, so they keep the order that they have when upright.
+    return image.resize((image.width, width), resample).resize((height, width), resample)
 
 
 def _fit(image: Image.Image, original: Size, preprocessing: Preprocessing) -> Image.Image:

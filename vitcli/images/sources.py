@@ -43,6 +43,8 @@ class Source:
     """The file's bytes, where they have been read already."""
     values: Array | None = None
     """A tensor in memory, (C, H, W)."""
+    pixels: Array | None = None
+    """What the loader made of it, kept for a second stage."""
 
     @property
     def name(self) -> str:
@@ -59,7 +61,8 @@ class Source:
         if self.image is None and self.content is None and self.values is None:
             return 0
         pixels = self.image.width * self.image.height if self.image else 0
-        return 4 * pixels + len(self.content or b"") + getattr(self.values, "nbytes", 0)
+        arrays = (array.nbytes for array in (self.values, self.pixels) if array is not None)
+        return 4 * pixels + len(self.content or b"") + sum(arrays)
 
     def emptied(self) -> Source:
         """Without the picture, which a kept result must not keep."""
