@@ -113,7 +113,8 @@ def test_parallel_runs_file_each_picture_once(cli, model, tmp_path):
 def test_what_a_killed_copy_left_goes_with_the_next_run(cli, model, photos, tmp_path):
     target = tmp_path / "sorted"
     command = "classify", photos[1][0], "-w", model, "--sort-into", target
-    dying = "import os, shutil; shutil.copystat = lambda *_: os._exit(9); import vitcli.__main__"
+    dying = "import os, shutil; shutil.copystat = lambda *_: os._exit(9)\n"
+    dying += "from vitcli.cli.main import main; main()"
     assert run_process(*command, command=[sys.executable, "-c", dying]).code == 9
     assert contents(target) and not list(target.glob("*/*.png"))
     cli(*command).ok()

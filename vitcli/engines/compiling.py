@@ -87,7 +87,8 @@ class Compiled:
                 # The model goes on reading its weights from this.
                 self._blob = openvino.Tensor(np.frombuffer(pages, np.uint8), shared_memory=True)
                 model = _core().import_model(self._blob, "CPU", self._config)
-                if sys.platform == "linux":  # most weights are repacked; the rest page in again
+                # Most weights are repacked by now; the rest page in again.
+                if sys.platform == "linux":
                     pages.madvise(mmap.MADV_DONTNEED)
                 return model
         return None
