@@ -26,7 +26,8 @@ DEFAULT_MATCH = 0.5
 RIDGE = 1.0
 TEMPERATURE = 0.02
 # Log-odds of a match, fitted on the tuning classes of benchmarks/archive.py with two SigLIP models.
-SLOPE, EVEN_AT = 46.0, 0.19
+# The even point is the lowest at which no tuning job misfiles 5% of the other pictures.
+SLOPE, EVEN_AT = 46.0, 0.165
 BROAD_MEMBERS, BROAD_SLOPE, BROAD_BIAS = 2.07, 8.4, 2.2
 
 
