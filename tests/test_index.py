@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import (
     ROOT,
     FiveTensorModel,
@@ -141,6 +142,16 @@ def test_inputs_that_are_not_files(model, photos, index, tmp_path):
     assert answers(index=index) == answers(index=index) == answers()
 
 
+def test_an_edited_picture_is_not_taken_for_its_file(model, photos, index):
+    path, classifier = photos[1][0], Classifier(model, index=index)
+    with open(path, "rb") as file:
+        list(classifier.classify([path, file]))
+    with Image.open(path) as edited:
+        edited.paste("red", (0, 0, 20, 20))
+        (result,) = classifier.classify(edited)
+        close(result.logits, next(Classifier(model).classify(edited)).logits)
+
+
 def test_a_file_that_changes_on_its_way_is_not_stored(
     cli, model, photos, index, tmp_path, monkeypatch
 ):
@@ -186,7 +197,8 @@ def test_killed_and_parallel_runs(cli, model, tmp_path, index, computed):
     killed.communicate()
     # A small cache makes the half-done transaction reach the file before the kill.
     dying = (
-        "import os, sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.execute('PRAGMA cache_size=1');"
+        "import os, sqlite3, sys; c = sqlite3.connect(sys.argv[1]);"
+        "c.execute('PRAGMA cache_size=1');"
         "c.execute('UPDATE outputs SET numbers = zeroblob(20000)'); os._exit(9)"
     )
     assert run_process(index, command=[sys.executable, "-c", dying]).code == 9

@@ -149,7 +149,7 @@ def test_a_class_in_words_is_a_filter(cli, siglip, tmp_path):
 
 
 def test_margins_agree_with_verdicts_and_ignore_other_classes(siglip):
-    (folder, _, weights, *_), paths, _, _ = siglip
+    (_, _, weights, *_), paths, _, _ = siglip
     one, two = (
         Classifier(weights, classes=c, compile=False) for c in (["dog"], ["dog", "animals"])
     )

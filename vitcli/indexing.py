@@ -129,7 +129,7 @@ class _Run:
             else:
                 source = next(read)
                 stamp, digest = source.identity
-                if stamp and digest and source.identity != earlier.get(place):
+                if place and stamp and digest and source.identity != earlier.get(place):
                     self.index.add_file(place, source.identity)
                 numbers = self.index.outputs([digest]).get(digest)
                 yield Entry(replace(source, content=None) if numbers else source, numbers)
