@@ -148,6 +148,8 @@ class Discovery:
         suffix = os.path.splitext(path)[1].lower()
         if suffix in RAW_SUFFIXES and not find_spec("rawpy"):
             self.passed_over["camera raw, which needs the `raw` extra"] += 1
+        elif suffix == ".xmp":  # a tagged archive has as many as pictures, so none is opened
+            self.passed_over["sidecar"] += 1
         elif suffix in BATCH_SUFFIXES and not is_url(path):
             try:
                 yield from rows_of(path)
