@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from vitcli import __version__
-from vitcli.cli import classify, embed, evaluate, explain, inspect, optimize, search, train
+from vitcli.cli import classify, embed, evaluate, explain, inspect, optimize, train
 from vitcli.cli.grouping import add_command
 from vitcli.cli.signals import interrupt_on_signals
 from vitcli.cli.standard_streams import replace_closed_streams
@@ -34,7 +34,6 @@ app = typer.Typer(
 )
 add_command(app, "classify", classify.classify)
 add_command(app, "embed", embed.embed)
-add_command(app, "search", search.search)
 add_command(app, "inspect", inspect.inspect)
 add_command(app, "train", train.train)
 add_command(app, "eval", evaluate.evaluate)
