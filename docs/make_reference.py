@@ -2,11 +2,11 @@
 
 from typer.main import get_command
 
-from vitcli.cli.main import app
+from vitcli.cli.main import make_app
 
 if __name__ == "__main__":
     print("# Commands\n\nGenerated from `--help` by `make docs`.")
-    program = get_command(app)
+    program = get_command(make_app())
     root = program.context_class(
         program, info_name="vitcli", terminal_width=100, help_option_names=["-h", "--help"]
     )

@@ -10,6 +10,8 @@ COLLECT_EVERY = 200_000
 
 def run() -> None:
     gc.set_threshold(COLLECT_EVERY)
+    # OpenVINO then leaves out its converter, which only compiling needs.
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
     from vitcli.cli.main import main
 
     try:

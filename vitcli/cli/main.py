@@ -2,15 +2,16 @@
 
 import io
 import os
+import pkgutil
 import re
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Annotated, NoReturn
 
 import typer
 
 from vitcli import __version__
-from vitcli.cli import classify, embed, evaluate, explain, export, inspect, optimize, search, train
 from vitcli.cli.grouping import add_command
 from vitcli.cli.signals import interrupt_on_signals
 from vitcli.cli.standard_streams import replace_closed_streams
@@ -24,23 +25,33 @@ FAILED_ALLOCATION = re.compile(
     re.IGNORECASE,
 )
 
-# Plain help: rich's would take longer to import than all the rest.
-app = typer.Typer(
-    name="vitcli",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-add_command(app, "classify", classify.classify)
-add_command(app, "embed", embed.embed)
-add_command(app, "search", search.search)
-add_command(app, "inspect", inspect.inspect)
-add_command(app, "train", train.train)
-add_command(app, "eval", evaluate.evaluate)
-add_command(app, "optimize", optimize.optimize)
-add_command(app, "explain", explain.explain)
-add_command(app, "export", export.export)
+COMMANDS = {
+    "classify": "classify",
+    "embed": "embed",
+    "search": "search",
+    "inspect": "inspect",
+    "train": "train",
+    "eval": "evaluate",
+    "optimize": "optimize",
+    "explain": "explain",
+    "export": "export",
+}
+"""Each is the function of that name, in the module of that name."""
+
+
+def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    # Plain help: rich's would take longer to import than all the rest.
+    app = typer.Typer(
+        name="vitcli",
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in names:
+        add_command(app, name, pkgutil.resolve_name("vitcli.cli.{0}:{0}".format(COMMANDS[name])))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,7 +60,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool,
@@ -74,7 +84,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a label's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="vitcli")
+        # A run builds only its own command.
+        make_app(COMMANDS.keys() & sys.argv[1:2] or COMMANDS)(prog_name="vitcli")
     except VitcliError as error:
         _fail(str(error), 1 if isinstance(error, TrainingFailedError | TargetMissedError) else 2)
     except (MemoryError, RuntimeError, OSError, ImportError) as error:

@@ -7,4 +7,6 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 import openvino  # noqa: E402
 
-__all__ = ["openvino"]
+CONVERTER = "openvino.tools.ovc"
+
+__all__ = ["CONVERTER", "openvino"]

@@ -1,14 +1,16 @@
 """Tracing the forward pass into an OpenVINO graph, with each layer in its fastest form."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitcli.engines.runtime import openvino
+from vitcli.engines.runtime import CONVERTER
 from vitcli.model.layers import convolution
 from vitcli.model.weights import Linear, Product
 from vitcli.vectors import Array
@@ -39,8 +41,10 @@ class _Traceable(torch.nn.Module):
 
 def trace(function: Callable[[Tensor], tuple[Tensor, ...]], example: Array) -> Any:
     """A graph of fixed shape, whose rows are the function's results side by side."""
-    inputs = torch.from_numpy(example)
+    if sys.modules.get(CONVERTER, True) is None:  # the command line has put it off
+        del sys.modules[CONVERTER]
+    convert, inputs = import_module(CONVERTER).convert_model, torch.from_numpy(example)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # they say that shapes become constants, as intended
         traced = torch.jit.trace(_Traceable(function), inputs, check_trace=False)
-        return openvino.convert_model(traced, example_input=inputs, input=[inputs.shape])
+        return convert(traced, example_input=inputs, input=[inputs.shape])
