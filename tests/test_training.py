@@ -27,7 +27,7 @@ from vitcli.training import loop
 from vitcli.training.augmentation import augment
 from vitcli.training.recipe import AUGMENTATIONS, Schedule
 from vitcli.training.records import RunRecords
-from vitcli.training.splitting import Example, split_examples
+from vitcli.training.splitting import Example, hold_out, split_examples
 from vitcli.training.tasks import FromScratch
 
 SCRATCH = "--from-scratch", "--size", 8, "--patch", 4, "--width", 16, "--depth", 1
@@ -56,11 +56,12 @@ def top1_on_new_pictures(cli, output):
 def test_new_head(cli, backbone, data, output, monkeypatch):
     command = "train", data, "-w", backbone, "-o", output, "--format", "json", "--views", 1
     report = cli(*command).json
-    assert (report["train_pictures"], report["val_pictures"]) == (30, 6)
+    assert report["train_pictures"] + report["val_pictures"] == 36 > 4 * report["val_pictures"]
     assert top1_on_new_pictures(cli, output) == 1
     trained = Classifier(output)
     assert trained.labels == ("blue", "green", "red")
-    close(*(next(model.embed(data)).embedding for model in (trained, Classifier(backbone))))
+    whole = Classifier(backbone, resize="stretch", size=trained.model.spec.preprocessing.size)
+    close(*(next(model.embed(data)).embedding for model in (trained, whole)))
     history = csv_rows(output.with_suffix(".history.csv").read_bytes())
     assert float(history[-1]["train_loss"]) < float(history[0]["train_loss"])
     assert Image.open(output.with_suffix(".history.png")).width > 500
@@ -224,12 +225,15 @@ def test_bad_usage(cli, data, output, flags, words):
 @given(st.lists(st.integers(2, 40), min_size=2, max_size=5), st.integers(0, 99))
 def test_split_is_stratified_and_independent_of_order(counts, seed):
     examples = [
-        Example(Source(""), str(label), f"{label} {n}")
+        Example(Source(""), (str(label),), f"{label} {n}")
         for label, count in enumerate(counts)
         for n in range(count)
     ]
-    split = split_examples("", examples, None, 0.25, seed)
-    assert split == split_examples("", examples[::-1], None, 0.25, seed)
+    split, reverse = (
+        split_examples("", order, hold_out(order, {}, 0.25, seed), seed)
+        for order in (examples, examples[::-1])
+    )
+    assert split == reverse
     assert sorted(e.digest for e in split.train + split.validation) == sorted(
         e.digest for e in examples
     )

@@ -1,9 +1,10 @@
-"""Telling pictures that are unlike a model's training data.
+"""Telling pictures that are among a model's training data, or unlike it.
 
 Embeddings are centred, and damped along the directions in which one class varies by itself
 (lighting, background). A picture is unknown if it then points at no class's centre.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ DAMPED_DIRECTIONS = 48
 SHRINKAGE = 3.0
 KNOWN_SHARE_REJECTED = 0.05
 ROWS_AT_ONCE = 4096
+PREFIX_BYTES = 8
 
 
 class Novelty:
@@ -38,6 +40,20 @@ class Novelty:
         )
 
 
+class TrainedOn:
+    """Whether a picture is one of those that taught a model, by its digest."""
+
+    def __init__(self, prefixes: bytes) -> None:
+        starts = range(0, len(prefixes), PREFIX_BYTES)
+        self._prefixes = {prefixes[at : at + PREFIX_BYTES] for at in starts}
+
+    def __contains__(self, digest: str) -> bool:
+        return bytes.fromhex(digest)[:PREFIX_BYTES] in self._prefixes
+
+    def with_also(self, digests: Iterable[str]) -> bytes:
+        return b"".join(sorted(self._prefixes | {bytes.fromhex(d)[:PREFIX_BYTES] for d in digests}))
+
+
 def within_class_axes(embeddings: Array, targets: Array) -> tuple[Array, Array]:
     """Axes of variation within classes, as rows and largest first, and how to damp each."""
     means = _class_sums(embeddings, targets) / np.bincount(targets)[:, None]
@@ -50,18 +66,25 @@ def within_class_axes(embeddings: Array, targets: Array) -> tuple[Array, Array]:
     return axes.T[::-1], np.sqrt(floor / (variances[::-1].clip(0) + floor))
 
 
-def fit_known_region(embeddings: Array, targets: Array, held_out: Array) -> KnownRegion:
+def fit_known_region(embeddings: Array, targets: Array) -> KnownRegion:
+    """It takes in every picture until `bounded` has set its edge."""
     axes, factors = within_class_axes(embeddings, targets)
     directions = (axes * np.sqrt(1 - factors)[:, None])[:DAMPED_DIRECTIONS]
-    region = KnownRegion(_encode(embeddings.mean(0)), _encode(directions), b"", 0.0)
+    region = KnownRegion(_encode(embeddings.mean(0)), _encode(directions), b"", -1.0)
     pointing = np.stack(list(map(Novelty(region).direction, embeddings)))
-    region = replace(region, centres=_encode(unit_length(_class_sums(pointing, targets))))
-    similarities = list(map(Novelty(region).similarity, held_out))
-    return replace(region, min_similarity=float(np.quantile(similarities, KNOWN_SHARE_REJECTED)))
+    return replace(region, centres=_encode(unit_length(_class_sums(pointing, targets))))
+
+
+def bounded(region: KnownRegion, held_out: list[float]) -> KnownRegion:
+    """With its edge set by the similarities of pictures that had no part in their centres."""
+    # Weibull's rule is the one that leaves that share of *new* pictures outside.
+    edge = np.quantile(held_out, KNOWN_SHARE_REJECTED, method="weibull")
+    return replace(region, min_similarity=float(edge))
 
 
 def _class_sums(rows: Array, targets: Array) -> Array:
-    return np.stack([rows[targets == index].sum(0, float) for index in range(targets.max() + 1)])
+    members = np.split(np.argsort(targets, kind="stable"), np.bincount(targets).cumsum()[:-1])
+    return np.stack([rows[indices].sum(0, float) for indices in members])
 
 
 def _encode(rows: Array) -> bytes:

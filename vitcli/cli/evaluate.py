@@ -26,6 +26,10 @@ def evaluate(
     skip_unknown: Annotated[
         bool, Option("--skip-unknown", help="Leave out classes that the model does not have.")
     ] = False,
+    multi_label: Annotated[
+        bool | None,
+        Option(help="A picture may have several labels, or none. Default: as the model says."),
+    ] = None,
     overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
 ) -> None:
@@ -39,9 +43,10 @@ def evaluate(
       vitcli eval imagenet/val -w google/vit-base-patch16-224 --format json
     """
     from vitcli.cli.models import named_files, open_classifier
-    from vitcli.cli.terminal import print_summary, reporting
+    from vitcli.cli.terminal import log, print_summary, reporting
     from vitcli.evaluate import evaluate
     from vitcli.evaluate.tables import as_tables
+    from vitcli.images.label_columns import Columns
     from vitcli.storage.outputs import claim
 
     with ExitStack() as claims:
@@ -50,12 +55,19 @@ def evaluate(
             if report is not None:
                 inputs = [data.data, *named_files(classifier, classes)]
                 claims.enter_context(claim(report, overwrite, inputs, (".html", ".htm")))
-            exclude = data.exclude or ()
             evaluation = evaluate(
-                classifier, data.data, skip_unknown=skip_unknown, exclude=exclude, progress=progress
+                classifier,
+                data.data,
+                skip_unknown=skip_unknown,
+                exclude=data.exclude or (),
+                columns=Columns(data.path_column, tuple(data.label_column or ())),
+                multi_label=multi_label,
+                progress=progress,
             )
         default = options.Summary.TABLE if sys.stdout.isatty() else options.Summary.JSON
         print_summary(format or default, asdict(evaluation), lambda: as_tables(evaluation))
+        if evaluation.trained_on and (format or default) == options.Summary.JSON:
+            log.warning("%s", evaluation.remark())
         if report is not None:
             from vitcli.evaluate.report import write_report
 

@@ -46,9 +46,9 @@ class RecipeOptions:
     patience: Annotated[
         int | None, Option(min=1, metavar="N", help="Stop after N epochs without a better loss.")
     ] = None
-    augment: Annotated[str, Option(metavar="KINDS", help="Some of these with commas, or none.")] = (
-        "flip,rotate,crop,brightness"
-    )
+    augment: Annotated[
+        str, Option(metavar="KINDS", help="Some of these and flip, with commas, or none.")
+    ] = "rotate,crop,brightness"
     views: Annotated[
         int, Option(min=0, max=100, metavar="N", help="Augmented copies of a picture for a head.")
     ] = 0
@@ -68,6 +68,10 @@ def train(
     val: Annotated[
         Path | None, Option(metavar="DATA", help="Validate on these instead of a split of DATA.")
     ] = None,
+    multi_label: Annotated[
+        bool | None,
+        Option(help="A picture may have several labels, or none. Default: refuse such data."),
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue from the last checkpoint.")] = False,
     format: options.SummaryFormat = options.Summary.TABLE,
     overwrite: options.Overwrite = False,
@@ -81,6 +85,7 @@ def train(
     Examples:
       vitcli train fruit -w facebook/dinov2-small -o fruit.safetensors
       vitcli train labels.csv -w facebook/dinov2-small -o m.safetensors --unfreeze 2
+      vitcli train tags.csv -w facebook/dinov2-small -o m.safetensors --multi-label
       vitcli train digits --from-scratch --size 8 --patch 2 --channels 1 -o d.safetensors
     """
     if scratch.from_scratch == (weights is not None):
@@ -97,6 +102,7 @@ def train(
     from vitcli.classifier import Classifier
     from vitcli.cli.models import open_classifier
     from vitcli.cli.terminal import log, print_summary, reporting
+    from vitcli.images.label_columns import Columns
     from vitcli.output.summary import as_table
     from vitcli.training import Recipe, Scratch, train
 
@@ -126,6 +132,9 @@ def train(
                 Recipe(**choices),
                 validation=val,
                 exclude=data.exclude or (),
+                columns=Columns(data.path_column, tuple(data.label_column or ())),
+                multi_label=multi_label,
+                exact=engine.dtype is not None,
                 resume=resume,
                 overwrite=overwrite,
                 progress=progress,
@@ -134,4 +143,12 @@ def train(
             log.warning("Interrupted. Run the same command with --resume to continue.")
             raise
     print_summary(format, report, lambda: as_table({"training": report}))
-    log.info("Wrote %s, with its history beside it as CSV and PNG.", output)
+    log.info(
+        "%s of held-out pictures %s (95%% interval: %s to %s).",
+        f"{report['accuracy']:.1%}",
+        "had every label right" if multi_label else "were right",
+        *(f"{end:.1%}" for end in report["accuracy_interval"]),
+    )
+    log.info(
+        "Wrote %s, with its history and %d suspect labels beside it.", output, report["suspects"]
+    )

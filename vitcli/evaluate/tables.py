@@ -1,12 +1,13 @@
 """An evaluation on a terminal."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from vitcli.evaluate.job import Evaluation
+from vitcli.evaluate.evaluation import Evaluation
 from vitcli.output.text import printable
 
 MAX_MATRIX_CLASSES = 12
@@ -19,8 +20,8 @@ def as_tables(evaluation: Evaluation) -> RenderableType:
     if len(classes) > MAX_CLASS_ROWS:
         classes = sorted(classes, key=lambda score: score.f1)[:MAX_CLASS_ROWS]
         title = f"The {MAX_CLASS_ROWS} worst of {len(evaluation.classes)} classes"
-    scores = [(c.label, c.support, c.precision, c.recall, c.f1) for c in classes]
-    tables = [_table(title, ("class", "pictures", "precision", "recall", "F1"), scores)]
+    names = ("class", "pictures", "precision", "recall", "F1", *["AP"] * evaluation.multi_label)
+    tables = [_table(title, names, [astuple(score)[1:][: len(names)] for score in classes])]
     if len(evaluation.classes) <= MAX_MATRIX_CLASSES:
         labels = [score.label for score in classes]
         rows = [(label, *row) for label, row in zip(labels, evaluation.confusion, strict=True)]
@@ -28,6 +29,17 @@ def as_tables(evaluation: Evaluation) -> RenderableType:
     else:
         commonest = evaluation.confusions()[:ROWS_SHOWN]
         tables.append(_table("Commonest confusions", ("pictures", "true", "predicted"), commonest))
+    kept = list(map(astuple, evaluation.thresholds))
+    tables.append(_table("By threshold", ("--min-score", "precision", "coverage"), kept))
+    advice = [
+        (
+            f"{a.precision:.0%}",
+            "out of reach" if a.min_score is None else str(a.min_score),
+            a.coverage,
+        )
+        for a in evaluation.min_scores
+    ]
+    tables.append(_table("For a precision", ("precision", "--min-score", "coverage"), advice))
     parts: list[RenderableType] = [
         p for table in tables if table.row_count for p in (table, Text())
     ]
@@ -58,7 +70,6 @@ def _table(title: str, names: tuple[str, ...], rows: Sequence[tuple[object, ...]
     ]
     table = Table(*columns, title=title, title_justify="left", box=None, pad_edge=False)
     for row in rows:
-        table.add_row(
-            *(Text(f"{c:.3f}" if isinstance(c, float) else printable(str(c))) for c in row)
-        )
+        shown = ("-" if c is None else f"{c:.3f}" if isinstance(c, float) else str(c) for c in row)
+        table.add_row(*(Text(printable(cell)) for cell in shown))
     return table

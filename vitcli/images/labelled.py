@@ -1,61 +1,98 @@
 """Labelled pictures: class folders, or a CSV or JSON of path and label."""
 
-import csv
-import io
-import json
 import os
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from vitcli.errors import UsageError
+from vitcli.errors import ImageError, UsageError
 from vitcli.images.discovery import Discovery
 from vitcli.images.exclusion import Globs, Listed
-from vitcli.images.formats import PICTURE_SUFFIXES
-from vitcli.images.sources import Source, is_url
-from vitcli.storage.text import read_text
+from vitcli.images.label_cells import labels_of_cells
+from vitcli.images.label_columns import Columns, Entry, entries_of
+from vitcli.images.label_lists import read_list
+from vitcli.images.sources import Source, identified, is_url
 
-PATH_NAMES = ("path", "filepath", "imagepath", "file", "filename", "image", "img", "picture")
-LABEL_NAMES = ("label", "class", "classname", "category", "target")
 SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
-ROWS_ABOVE_HEADER = 20
-
-Entry = tuple[str, object, object]
-"""Where in the file, the path and the label."""
+NO_LABEL = ""
 
 
 @dataclass(frozen=True)
 class Dataset:
     name: str
     sources: list[Source]
+    """A picture stands here once for each of its labels, or once with `NO_LABEL`."""
     labels: list[str]
     passed_over: Counter[str]
 
+    def pictures(self) -> list[tuple[Source, frozenset[str]]]:
+        found: dict[str, tuple[Source, frozenset[str]]] = {}
+        for source, label in zip(self.sources, self.labels, strict=True):
+            key = os.path.normpath(source.name)
+            first, labels = found.get(key, (source, frozenset()))
+            found[key] = first, labels | {label} - {NO_LABEL}
+        return list(found.values())
 
-def read_dataset(data: str | os.PathLike[str], exclude: Globs = ()) -> Dataset:
-    path, discovery = Path(data), Discovery(exclude=exclude)
-    pairs = list(_from_folders(path, discovery) if path.is_dir() else _from_table(path, discovery))
-    if not pairs:
+
+def read_dataset(
+    data: str | os.PathLike[str],
+    exclude: Globs = (),
+    columns: Columns | None = None,
+    multi_label: bool | None = None,
+    is_name: Callable[[str], bool] = lambda _: False,
+) -> Dataset:
+    """Several labels to a picture need `multi_label`. If that is false, no cell is divided.
+
+    Nor is a cell for which `is_name` holds.
+    """
+    path, discovery, columns = Path(data), Discovery(exclude=exclude), columns or Columns()
+    if is_folder := path.is_dir():
+        if columns != Columns():
+            raise UsageError(f"{path}: is a folder. Drop --path-column and --label-column.")
+        entries = list(_class_folders(path, discovery))
+    else:
+        entries = entries_of(path, read_list(path, columns), columns)
+    sources, labels = [], []
+    for entry, names in zip(
+        entries, labels_of_cells(entries, multi_label, is_name, is_folder), strict=True
+    ):
+        if not multi_label and len(names) != 1:
+            way_out = "Give it one, remove it, or add --multi-label."
+            if names:
+                way_out = "Add --multi-label, or --no-multi-label if that is one name."
+            if len(names) > 1 and len(entry.cells) > 1:
+                way_out = "Add --multi-label, or keep one, as --label-column does."
+            found = f", but {' and '.join(map(repr, names))}" if names else ""
+            raise UsageError(f"{path}: {entry.place} has no single label{found}. {way_out}")
+        if not is_folder and (reason := discovery.exclusion.of_input(Listed(entry.path))):
+            discovery.passed_over[reason] += 1
+            continue
+        place = entry.path if is_folder else _resolved(entry.path, path.parent)
+        for source in discovery.sources(place):
+            sources += [source] * max(len(names), 1)
+            # macOS stores accents decomposed; a spreadsheet composes them.
+            labels += [unicodedata.normalize("NFC", name) for name in names] or [NO_LABEL]
+    if not sources:
         raise UsageError(
             f"{path}: no labelled images found. Give a folder with one subfolder for each class, "
             "or a CSV or JSON of path and label."
         )
-    # macOS stores accents decomposed; a spreadsheet composes them.
-    labels = [unicodedata.normalize("NFC", label) for _, label in pairs]
-    spellings: dict[str, str] = {}
-    for label in dict.fromkeys(labels):
-        if not path.is_dir() and spellings.setdefault(label.casefold(), label) != label:
+    dataset = Dataset(str(path), sources, labels, discovery.passed_over)
+    if not is_folder:
+        _refuse_two_spellings(dataset)
+    for source, own in () if multi_label else dataset.pictures():
+        if len(own) > 1:
             raise UsageError(
-                f"{path}: labels {spellings[label.casefold()]!r} and {label!r} differ only in "
-                "case. Spell them alike, or tell them apart."
+                f"{path}: gives {source.name} the labels {' and '.join(map(repr, sorted(own)))}. "
+                "Add --multi-label, or keep one."
             )
-    return Dataset(str(path), [source for source, _ in pairs], labels, discovery.passed_over)
+    return dataset
 
 
-def _from_folders(folder: Path, discovery: Discovery) -> Iterator[tuple[Source, str]]:
+def _class_folders(folder: Path, discovery: Discovery) -> Iterator[Entry]:
     try:
         visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
@@ -68,24 +105,7 @@ def _from_folders(folder: Path, discovery: Discovery) -> Iterator[tuple[Source, 
         discovery.passed_over["outside the class folders"] += loose
     for path in classes:
         label = os.fsencode(path.name).decode(errors="backslashreplace")
-        yield from ((source, label) for source in discovery.sources(path))
-
-
-def _from_table(table: Path, discovery: Discovery) -> Iterator[tuple[Source, str]]:
-    text = read_text(table)
-    is_json = table.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(("[", "{"))
-    for place, path, label in (_json_entries if is_json else _csv_entries)(table, text):
-        if isinstance(label, float) and label.is_integer():
-            label = int(label)
-        if not isinstance(path, str) or not path.strip():
-            raise UsageError(f"{table}: {place} has no path. Fill it in, or remove the entry.")
-        if type(label) not in (str, int) or not str(label).strip():
-            raise UsageError(f"{table}: {place} has no single label. Give it one, or remove it.")
-        if reason := discovery.exclusion.of_input(Listed(path)):
-            discovery.passed_over[reason] += 1
-            continue
-        for source in discovery.sources(_resolved(path, table.parent)):
-            yield source, " ".join(str(label).split())
+        yield Entry(f"folder {label}", str(path), (label,))
 
 
 def _resolved(path: str, folder: Path) -> str:
@@ -95,93 +115,32 @@ def _resolved(path: str, folder: Path) -> str:
     return next(filter(os.path.lexists, spellings), spellings[-1])
 
 
-def _column(names: list[str], wanted: tuple[str, ...], table: Path) -> int | None:
-    plain = ["".join(filter(str.isalnum, name)).lower() for name in names]
-    found = next((name for name in wanted if name in plain), None)
-    if found and plain.count(found) > 1:
-        raise UsageError(f"{table}: has two columns named {found}. Rename one.")
-    return plain.index(found) if found else None
+def _refuse_two_spellings(dataset: Dataset) -> None:
+    spellings: dict[str, str] = {}
+    for label in dict.fromkeys(dataset.labels):
+        if (first := spellings.setdefault(label.casefold(), label)) != label:
+            raise UsageError(
+                f"{dataset.name}: labels {first!r} and {label!r} differ only in case. "
+                "Spell them alike, or tell them apart."
+            )
 
 
-def _csv_entries(table: Path, text: str) -> Iterator[Entry]:
-    start = text.split("\n", ROWS_ABOVE_HEADER)[:ROWS_ABOVE_HEADER]
-    for skipped, line in enumerate(start):
-        for delimiter in ",;\t|":
-            try:
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            except csv.Error:
-                continue
-            path, label = _column(cells, PATH_NAMES, table), _column(cells, LABEL_NAMES, table)
-            if path is not None and label is not None:
-                return _csv_rows(table, text, delimiter, skipped + 1, cells, (path, label))
-            suffix = os.path.splitext(cells[0].strip())[1].lower() if len(cells) == 2 else ""
-            if suffix in PICTURE_SUFFIXES and not any(map(str.strip, start[:skipped])):
-                return _csv_rows(table, text, delimiter, skipped, ["path", "label"], (0, 1))
-    raise UsageError(f"{table}: has no header with the columns path and label. Add one.")
-
-
-def _csv_rows(
-    table: Path,
-    text: str,
-    delimiter: str,
-    skipped: int,
-    header: list[str],
-    columns: tuple[int, int],
-) -> Iterator[Entry]:
-    body = io.StringIO(text.split("\n", skipped)[-1] if text.count("\n") >= skipped else "")
-    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for row in rows:
-            place = f"line {skipped + rows.line_num}"
-            if any(map(str.strip, row[len(header) :])):
-                raise UsageError(
-                    f"{table}: {place} has too many cells. Quote any with {delimiter!r}."
-                )
-            if any(map(str.strip, row)) and row != header:  # joined files repeat it
-                padded = row + [""] * len(header)
-                yield place, padded[columns[0]], padded[columns[1]]
-    except csv.Error as error:
-        raise UsageError(
-            f"{table}: line {skipped + rows.line_num}: {error}. Check its quotes."
-        ) from error
-
-
-def _json_entries(table: Path, text: str) -> Iterator[Entry]:
-    content: Any
-    try:
-        try:
-            content = json.loads(text, object_pairs_hook=lambda pairs: _unique(pairs, table))
-        except json.JSONDecodeError as error:
-            if error.msg != "Extra data":
-                raise
-            content = [json.loads(line) for line in text.split("\n") if line.strip()]
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UsageError(f"{table}: is not valid JSON ({error}). Correct it.") from error
-    if isinstance(content, dict):
-        tables = [
-            v for v in content.values() if isinstance(v, list) and v and isinstance(v[0], dict)
-        ]
-        if len(tables) == 1:  # records under a key such as "data"
-            content = tables[0]
-        elif _column(list(content), PATH_NAMES, table) is not None:
-            content = [content]
-        elif all(isinstance(paths, list) for paths in content.values()):
-            content = [(path, label) for label, paths in content.items() for path in paths]
-        else:
-            content = list(content.items())
-    for number, entry in enumerate(content if isinstance(content, list) else [content], 1):
-        if isinstance(entry, dict):
-            values = list(entry.values())
-            columns = (_column(list(entry), names, table) for names in (PATH_NAMES, LABEL_NAMES))
-            entry = [None if column is None else values[column] for column in columns]
-        if not isinstance(entry, list | tuple) or len(entry) != 2:
-            raise UsageError(f'{table}: entry {number} is not {{"path": ..., "label": ...}}.')
-        yield f"entry {number}", entry[0], entry[1]
-
-
-def _unique(pairs: list[tuple[str, Any]], table: Path) -> dict[str, Any]:
-    content: dict[str, Any] = {}
-    for key, value in pairs:
-        if content.setdefault(key, value) != value:
-            raise UsageError(f"{table}: gives {key!r} two values. Keep one.")
-    return content
+def refuse_twins(name: str, pictures: Iterable[tuple[Source, Set[object]]]) -> None:
+    """One file under one name in two class folders was put there on purpose."""
+    namesakes = defaultdict(list)
+    for source, labels in pictures:
+        if source.row is None:
+            with suppress(OSError):  # reading it will report that
+                key = os.path.basename(source.path), os.path.getsize(source.path)
+                namesakes[key].append((source, labels))
+    for (_, size), alike in namesakes.items():
+        seen: dict[str, tuple[Source, Set[object]]] = {}
+        for source, labels in alike if size and len(alike) > 1 else ():
+            with suppress(ImageError):
+                digest = identified(source).identity.digest or source.path
+                twin, others = seen.setdefault(digest, (source, labels))
+                if others != labels:
+                    raise UsageError(
+                        f"{name}: {twin.name} and {source.name} are one picture in two "
+                        "classes. Add --multi-label, or --no-multi-label if that is a slip."
+                    )

@@ -1,6 +1,7 @@
 """A linear head on fixed features."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,15 +10,19 @@ from torch import Tensor
 
 from vitcli.classes.novelty import within_class_axes
 from vitcli.progress import Progress
-from vitcli.training.loop import Task, fit
+from vitcli.training.examples import Example, label_sets
+from vitcli.training.held_out import HeldOut
+from vitcli.training.loop import Task, fit, load_into
 from vitcli.training.recipe import Recipe, Schedule
-from vitcli.training.splitting import Example, Split
+from vitcli.training.splitting import Split
 from vitcli.vectors import Array, Tensors
 
-PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4)
+PENALTIES = (1.0, 1e-1, 1e-2, 1e-3)
+ENOUGH_TO_CHOOSE = 2000
+WEIGHTS_PER_THREAD = 100_000
 STEPS_PER_EPOCH, MAX_BATCH = 8, 512
 
-Features = list[Mapping[str, Array]]
+Features = list[dict[str, Array]]
 """For each view, embeddings by digest. The first view is not augmented."""
 
 
@@ -52,7 +57,8 @@ class Head:
 
 
 class HeadTask(Task):
-    def __init__(self, split: Split, features: Features, balance: bool) -> None:
+    def __init__(self, split: Split, features: Features, balance: bool, parts: int) -> None:
+        """`parts` pooled tokens make an embedding. Whitening each by itself generalises better."""
         super().__init__(split, balance)
         views = [view for view in features for _ in split.train]
         rows = [
@@ -60,22 +66,39 @@ class HeadTask(Task):
             for view, e in zip(views, split.train * len(features), strict=True)
         ]
         inputs = torch.from_numpy(np.stack(rows))
-        self.train_targets = self.train_targets.repeat(len(features))
+        self.train_targets = torch.cat([self.train_targets] * len(features))
         mean, spread = inputs.mean(0), inputs.std(0).clamp(min=1e-6)
-        standard = inputs.sub_(mean).div_(spread)
-        axes, factors = within_class_axes(standard.numpy(), self.train_targets.numpy())
-        damping = torch.from_numpy(axes.T * factors @ axes).float()
-        whitened = standard @ damping
-        size = whitened.square().mean().sqrt().clamp(min=1e-6)
-        self.head = Head(mean, damping / spread[:, None] / size, {})
-        self._inputs = whitened.div_(size)
-        self._validation = self.head.whiten(torch.from_numpy(stacked(features, split.validation)))
+        standard, kinds = inputs.sub_(mean).div_(spread), label_sets(split.train * len(features))
+        dampings = []
+        for part in standard.chunk(parts, 1):
+            axes, factors = within_class_axes(part.numpy(), kinds)
+            damping = torch.from_numpy(axes.T * factors @ axes).float()
+            part.copy_(part @ damping)
+            size = part.square().mean().sqrt().clamp(min=1e-6)
+            part.div_(size)
+            dampings.append(damping / size)
+        self.head = Head(mean, torch.block_diag(*dampings) / spread[:, None], {})
+        self._inputs = standard
+        self._validation = self.head.whiten(
+            torch.from_numpy(stacked(features[0], split.validation))
+        )
         self.reset()
 
     def reset(self) -> None:
-        weight = torch.zeros(self.num_classes, len(self.head.mean))
-        self.parameters = {"head.weight": weight, "head.bias": torch.zeros(self.num_classes)}
+        bias = self.objective.guess.clone()
+        weight = torch.zeros(len(bias), len(self.head.mean))
+        self.parameters = {"head.weight": weight, "head.bias": bias}
         self.head = replace(self.head, parameters=self.parameters)
+
+    @contextmanager
+    def on_enough_threads(self) -> Iterator[None]:
+        """Threads that meet after every tiny step crawl when the machine has other work."""
+        before, weights = torch.get_num_threads(), self.parameters["head.weight"].numel()
+        torch.set_num_threads(min(before, 1 + weights // WEIGHTS_PER_THREAD))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def train_logits(self, batches: list[Tensor], epoch: int) -> Iterator[Tensor]:
         return (self.head.on_whitened(self._inputs[batch]) for batch in batches)
@@ -84,22 +107,57 @@ class HeadTask(Task):
         return self.head.on_whitened(self._validation)
 
 
-def stacked(features: Features, examples: list[Example]) -> Array:
-    return np.stack([features[0][example.digest] for example in examples])
+def stacked(embeddings: Mapping[str, Array], examples: list[Example]) -> Array:
+    return np.stack([embeddings[example.digest] for example in examples])
 
 
-def choose_schedule(task: HeadTask, recipe: Recipe, progress: Progress) -> Schedule:
-    """The recipe's schedule, with the penalty that validates best unless it names one."""
-    batch_size = min(MAX_BATCH, max(2, len(task.train_targets) // STEPS_PER_EPOCH))
-    rate = 0.15 / len(task.head.mean) ** 0.5
-    schedule = Schedule(30, batch_size, rate, weight_decay=0.0, patience=30).following(recipe)
-    # A head's weight decay is an L2 term in its loss, as in logistic regression.
-    penalties = PENALTIES if recipe.weight_decay is None else (recipe.weight_decay,)
-    options = [replace(schedule, weight_decay=0.0, l2=penalty) for penalty in penalties]
-    if len(options) == 1:
-        return options[0]
-    losses = []
-    for option in progress.track(options, "Choosing the penalty", len(options)):
-        losses.append(fit(task, option).best_epoch.val_loss)
+@dataclass(frozen=True)
+class Heads:
+    """Fits heads to any split of the same features."""
+
+    features: Features
+    recipe: Recipe
+    parts: int
+    progress: Progress
+
+    def task(self, split: Split) -> HeadTask:
+        return HeadTask(split, self.features, self.recipe.balance, self.parts)
+
+    def schedule(self, task: HeadTask, penalty: float) -> Schedule:
+        batch_size = min(MAX_BATCH, max(2, len(task.train_targets) // STEPS_PER_EPOCH))
+        rate = 0.15 / len(task.head.mean) ** 0.5
+        usual = Schedule(30, batch_size, rate, weight_decay=0.0, patience=30)
+        # A head's weight decay is an L2 term in its loss, as in logistic regression.
+        return replace(usual.following(self.recipe), weight_decay=0.0, l2=penalty)
+
+    def fitted(self, task: HeadTask, penalty: float) -> HeadTask:
+        """To its last epoch, so that the validation pictures choose nothing."""
         task.reset()
-    return options[losses.index(min(losses))]
+        schedule = self.schedule(task, penalty)
+        with task.on_enough_threads():
+            state = fit(task, replace(schedule, patience=schedule.epochs))
+        if state.diverged:
+            load_into(task.parameters, state.best)
+        return task
+
+    def cross_validate(
+        self, splits: list[Split], penalty: float | None, title: str
+    ) -> tuple[float, HeldOut]:
+        """The penalty, which is the best one unless given, and its answers on every split."""
+        logits: dict[float, list[Tensor]] = {
+            option: [] for option in (PENALTIES if penalty is None else [penalty])
+        }
+        examples: list[Example] = []
+        for split in self.progress.track(splits, title, len(splits)):
+            task = self.task(split)
+            examples += split.validation
+            for option, found in logits.items():
+                found.append(self.fitted(task, option).validation_logits().detach())
+            if split is splits[-1] or (len(examples) > ENOUGH_TO_CHOOSE and len(logits) > 1):
+                tried = {
+                    option: HeldOut(task.objective, examples, torch.cat(found))
+                    for option, found in logits.items()
+                }
+                best = min(tried, key=lambda option: tried[option].loss)
+                logits = {best: logits[best]}
+        return best, tried[best]

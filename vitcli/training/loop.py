@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.optim.adamw import adamw
 
 from vitcli.progress import SILENT, Progress
 from vitcli.training.recipe import Schedule
 from vitcli.training.splitting import Split
+from vitcli.training.targets import Objective
 from vitcli.vectors import Tensors
 
 WARM_UP_SHARE = 0.05
@@ -26,14 +26,10 @@ class Task(ABC):
     parameters: Tensors
 
     def __init__(self, split: Split, balance: bool) -> None:
-        indices = {label: index for index, label in enumerate(split.classes)}
-        self.train_targets, self.validation_targets = (
-            torch.tensor([indices[example.label] for example in examples], dtype=torch.long)
-            for examples in (split.train, split.validation)
+        self.split, self.objective = split, Objective(split, balance)
+        self.train_targets, self.validation_targets = map(
+            self.objective.targets, (split.train, split.validation)
         )
-        self.num_classes = len(indices)
-        counts = self.train_targets.bincount(minlength=len(indices))
-        self.class_weights = counts.sum() / (len(counts) * counts) if balance else None
 
     @abstractmethod
     def train_logits(self, batches: list[Tensor], epoch: int) -> Iterator[Tensor]:
@@ -108,11 +104,11 @@ def fit(
             zip(task.train_logits(batches, epoch), batches, strict=True)
         ):
             targets = task.train_targets[batch].to(logits.device)
-            batch_loss = _loss(task, logits, targets, schedule.label_smoothing)
+            batch_loss = task.objective.loss(logits, targets, schedule.label_smoothing)
             total_loss += batch_loss.item() * len(batch)
             if not math.isfinite(total_loss):
                 break
-            right += (logits.argmax(1) == targets).sum().item()
+            right += task.objective.right(logits, targets).sum().item()
             done = (epoch - 1) * steps + step + 1
             take_step(task, schedule, state.moments, batch_loss, done, schedule.epochs * steps)
             progress.advance(len(batch))
@@ -124,9 +120,9 @@ def fit(
         if state.best_epoch.epoch == epoch:
             state.best = _copy(parameters)
         after_epoch(state)
-    targets = task.validation_targets
-    guessing = _loss(task, torch.zeros(len(targets), task.num_classes), targets, 0.0).item()
-    state.beats_guessing = state.best_epoch.val_loss < guessing * (1 - 1e-4)
+    state.beats_guessing = task.objective.beats_guessing(
+        state.best_epoch.val_loss, task.validation_targets
+    )
     return state
 
 
@@ -152,19 +148,18 @@ def take_step(
             )  # fmt: skip
 
 
-def _loss(task: Task, logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-    losses = cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
-    if task.class_weights is not None:
-        losses = losses * task.class_weights.to(logits.device)[targets]
-    return losses.mean()
-
-
 @torch.no_grad()
 def _validate(task: Task, schedule: Schedule) -> tuple[float, float]:
     logits, targets = task.validation_logits().cpu(), task.validation_targets
-    loss = _loss(task, logits, targets, schedule.label_smoothing)
-    return loss.item(), (logits.argmax(1) == targets).double().mean().item()
+    loss = task.objective.loss(logits, targets, schedule.label_smoothing)
+    return loss.item(), task.objective.right(logits, targets).double().mean().item()
 
 
 def _copy(parameters: Tensors) -> Tensors:
     return {name: tensor.detach().cpu().clone() for name, tensor in parameters.items()}
+
+
+@torch.no_grad()
+def load_into(parameters: Tensors, values: Tensors) -> None:
+    for name, parameter in parameters.items():
+        parameter.copy_(values[name])

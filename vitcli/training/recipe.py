@@ -5,7 +5,9 @@ from typing import Literal
 
 from vitcli.errors import UsageError
 
-AUGMENTATIONS = ("flip", "rotate", "crop", "brightness")
+# A flip changes what a digit, a letter or a left hand is.
+USUAL_AUGMENTATIONS = ("rotate", "crop", "brightness")
+AUGMENTATIONS = ("flip", *USUAL_AUGMENTATIONS)
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Recipe:
     clip: float = 1.0
     balance: bool = True
     patience: int | None = None
-    augment: tuple[str, ...] = AUGMENTATIONS
+    augment: tuple[str, ...] = USUAL_AUGMENTATIONS
     views: int = 0
     """Augmented copies of each picture for a new head. Each costs one more pass of the backbone."""
     val_fraction: float = 0.2

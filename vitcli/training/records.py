@@ -1,33 +1,45 @@
-"""What a run leaves beside its model: a checkpoint while it lasts, and its history."""
+"""What a run leaves beside its model: a checkpoint while it lasts, its history and suspects."""
 
-import csv
-import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, fields
 from pathlib import Path
-
-import torch
+from typing import NamedTuple
 
 from vitcli.checkpoints.tensor_files import TensorFiles, save_tensors
 from vitcli.errors import UsageError
 from vitcli.model.weights import parts_named
+from vitcli.output.text import csv_cells, path_cell, text_cell
 from vitcli.storage.atomic import replacing, write_whole
-from vitcli.storage.outputs import MODEL_SUFFIXES, RunIdentity, claim, refuse_other_run
-from vitcli.training.loop import Epoch, State
+from vitcli.storage.outputs import MODEL_SUFFIXES, RunIdentity, claim
+from vitcli.training.held_out import Suspect
+from vitcli.training.loop import Epoch, State, load_into
 from vitcli.vectors import Tensors
 
 FORMAT_KEY = "vitcli_training_format"
-FORMAT_VERSION = "1"
+# Format 1 was written when flips and the backbone's crop were defaults, and splits ignored groups.
+FIRST_FORMAT, FORMAT_VERSION = "1", "2"
+
+
+class Begun(NamedTuple):
+    """What an unfinished run settled at its start."""
+
+    identity: RunIdentity
+    held_out: set[str] | None
+    """Digests. They were chosen from features, which another CPU would round otherwise."""
+
+    @property
+    def is_first_format(self) -> bool:
+        return self.held_out is None
 
 
 class RunRecords:
     def __init__(self, output: Path) -> None:
         self.model = output
-        self.checkpoint, self.csv, self.plot = (
+        self.checkpoint, self.csv, self.plot, self.suspects = (
             output.with_name(f"{output.stem}.{ending}")
-            for ending in ("checkpoint.safetensors", "history.csv", "history.png")
+            for ending in ("checkpoint.safetensors", "history.csv", "history.png", "suspects.csv")
         )
 
     @contextmanager
@@ -38,42 +50,51 @@ class RunRecords:
         with ExitStack() as claims:
             claims.enter_context(claim(self.checkpoint, may_replace, inputs, way_out=way_out))
             claims.enter_context(claim(self.model, may_replace, inputs, MODEL_SUFFIXES))
-            for path in (self.csv, self.plot):
+            for path in (self.csv, self.plot, self.suspects):
                 claims.enter_context(claim(path, may_replace, inputs))
             yield
 
-    def save(self, parameters: Tensors, state: State, identity: RunIdentity) -> None:
+    def save(self, parameters: Tensors, state: State, begun: Begun) -> None:
         groups = {"parameters": parameters, "best": state.best, "moments": state.moments}
         tensors = {
             f"{group}.{k}": v for group, members in groups.items() for k, v in members.items()
         }
         metadata = {
-            FORMAT_KEY: FORMAT_VERSION,
-            "identity": json.dumps(identity),
+            FORMAT_KEY: FIRST_FORMAT if begun.is_first_format else FORMAT_VERSION,
+            "identity": json.dumps(begun.identity),
+            "held_out": " ".join(sorted(begun.held_out or ())),
             "history": json.dumps(list(map(astuple, state.history))),
         }
         save_tensors(self.checkpoint, tensors, metadata)
 
-    def restore(self, parameters: Tensors, identity: RunIdentity) -> State | None:
-        """Load the checkpoint, if there is one, into `parameters`."""
+    def begun(self) -> Begun | None:
         if not self.checkpoint.exists():
             return None
-        files = TensorFiles(self.checkpoint)
-        if files.metadata.get(FORMAT_KEY) != FORMAT_VERSION:
+        metadata = TensorFiles(self.checkpoint).metadata
+        if (version := metadata.get(FORMAT_KEY)) not in (FIRST_FORMAT, FORMAT_VERSION):
             raise UsageError(
                 f"{self.checkpoint}: is no checkpoint of this vitcli. Upgrade, or move it."
             )
-        refuse_other_run(self.checkpoint, json.loads(files.metadata["identity"]), identity)
+        held_out = None if version == FIRST_FORMAT else set(metadata["held_out"].split())
+        return Begun(json.loads(metadata["identity"]), held_out)
+
+    def restore(self, parameters: Tensors) -> State:
+        """Load the checkpoint into `parameters`."""
+        files = TensorFiles(self.checkpoint)
         tensors = files.read(files.infos)
         load_into(parameters, parts_named(tensors, "parameters"))
         history = [Epoch(*row) for row in json.loads(files.metadata["history"])]
         return State(parts_named(tensors, "best"), parts_named(tensors, "moments"), history)
 
     def write_csv(self, history: list[Epoch]) -> None:
-        text = io.StringIO()
-        header = [field.name for field in fields(Epoch)]
-        csv.writer(text, lineterminator="\n").writerows([header, *map(astuple, history[1:])])
-        write_whole(self.csv, text.getvalue().encode())
+        _write_rows(self.csv, [[field.name for field in fields(Epoch)], *map(astuple, history[1:])])
+
+    def write_suspects(self, suspects: list[Suspect]) -> None:
+        rows = [
+            (path_cell(path), text_cell(label), text_cell(suggested), score)
+            for path, label, suggested, score in suspects
+        ]
+        _write_rows(self.suspects, [Suspect._fields, *rows])
 
     def write_plot(self, history: list[Epoch]) -> None:
         from matplotlib.figure import Figure
@@ -91,7 +112,6 @@ class RunRecords:
             figure.savefig(scratch, format="png", dpi=110)
 
 
-@torch.no_grad()
-def load_into(parameters: Tensors, values: Tensors) -> None:
-    for name, parameter in parameters.items():
-        parameter.copy_(values[name])
+def _write_rows(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    text = "".join(f"{csv_cells(row)}\n" for row in rows)
+    write_whole(path, text.encode(errors="surrogateescape"))

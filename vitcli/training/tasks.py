@@ -3,22 +3,25 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vitcli.engines import LoadedModel
-from vitcli.engines.pipeline import map_batches
+from vitcli.engines.pipeline import map_batches, run_pipeline
 from vitcli.errors import ImageError, UsageError
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
 from vitcli.model.five_tensor import pack, vit_classify
 from vitcli.model.forward import forward, normalise_pixels
-from vitcli.model.weights import assemble
-from vitcli.spec import ModelSpec
+from vitcli.model.weights import Linear, assemble
+from vitcli.progress import Progress
+from vitcli.spec import ModelSpec, Precision
 from vitcli.training.augmentation import AugmentingLoader
+from vitcli.training.backbone import first_blocks
 from vitcli.training.head import Head
 from vitcli.training.loop import Task
 from vitcli.training.recipe import Recipe
@@ -26,6 +29,7 @@ from vitcli.training.splitting import Example, Split
 from vitcli.vectors import Array, Tensors
 
 VALIDATION_BATCH = 32
+VALUES_PER_CORE = 200_000
 # Steps are sized for weights of this spread. Folded norms and LayerScale make others far smaller.
 USUAL_WEIGHT_SPREAD = 0.03
 HEAD_RATE_FACTOR = 2.0
@@ -36,52 +40,73 @@ class PixelTask(Task):
 
     def __init__(self, split: Split, recipe: Recipe, model: LoadedModel, device: str) -> None:
         super().__init__(split, recipe.balance)
-        self.split, self.recipe, self.loader = split, recipe, model.loader
-        self.spec, self.device, self.threads = model.spec, device, model.options.cores
+        self.recipe, self.model, self.spec, self.device = recipe, model, model.spec, device
         self._digests = {example.source.path: example.digest for example in split.train}
 
     @abstractmethod
-    def logits(self, images: Tensor) -> Tensor: ...
+    def logits(self, inputs: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def embeddings(self, images: Tensor) -> Tensor: ...
+    def embeddings(self, inputs: Tensor) -> Tensor: ...
 
     def train_logits(self, batches: list[Tensor], epoch: int) -> Iterator[Tensor]:
         seed = f"{self.recipe.seed} epoch {epoch}"
         loader = AugmentingLoader(
-            **vars(self.loader), kinds=self.recipe.augment, seed=seed, digests=self._digests
+            **vars(self.model.loader), kinds=self.recipe.augment, seed=seed, digests=self._digests
         )
-        examples = [self.split.train[index] for index in torch.cat(batches).tolist()]
-        return map(self.logits, self._images(examples, loader, list(map(len, batches))))
+        sources = [[self.split.train[at].source for at in batch.tolist()] for batch in batches]
+        return map(self.logits, self.inputs(sources, loader))
 
     def validation_logits(self) -> Tensor:
-        return torch.cat(list(map(self.logits, self.plain_images(self.split.validation))))
+        return torch.cat(list(map(self.logits, self._plain_inputs(self.split.validation))))
 
-    def plain_images(self, examples: list[Example]) -> Iterator[Tensor]:
-        sizes = [VALIDATION_BATCH] * math.ceil(len(examples) / VALIDATION_BATCH)
-        return self._images(examples, self.loader, sizes)
+    @torch.no_grad()
+    def embedded(self, progress: Progress) -> dict[str, Array]:
+        """Every picture of the split, by digest."""
+        examples = self.split.train + self.split.validation
+        rows = (
+            row for x in self._plain_inputs(examples) for row in self.embeddings(x).cpu().numpy()
+        )
+        tracked = progress.track(rows, "Mapping the training data", len(examples))
+        return {example.digest: row.copy() for row, example in zip(tracked, examples, strict=True)}
 
-    def _images(
-        self, examples: list[Example], loader: Loader, sizes: list[int]
-    ) -> Iterator[Tensor]:
+    def inputs(self, batches: list[list[Source]], loader: Loader) -> Iterator[Tensor]:
+        """What the trained layers take: here, the pictures."""
+
         def load(source: Source) -> Array:
             try:
                 return loader.load(source)
             except ImageError as error:
-                raise UsageError(f"{source.name}: {error} Then continue with --resume.") from error
+                raise _gone(source, error) from error
 
-        sources = (example.source for example in examples)
-        pixels = map_batches(lambda batch: list(map(load, batch)), sources, 16, self.threads)
-        for size in sizes:
-            batch = torch.from_numpy(np.stack(list(islice(pixels, size)))).to(self.device)
-            yield normalise_pixels(batch, self.spec.preprocessing, torch.float32)
+        sources, threads = chain.from_iterable(batches), self.model.options.cores
+        pixels = map_batches(lambda batch: list(map(load, batch)), sources, 16, threads)
+        for batch in batches:
+            images = torch.from_numpy(np.stack(list(islice(pixels, len(batch))))).to(self.device)
+            yield normalise_pixels(images, self.spec.preprocessing, torch.float32)
+
+    def _plain_inputs(self, examples: list[Example]) -> Iterator[Tensor]:
+        sources, starts = [e.source for e in examples], range(0, len(examples), VALIDATION_BATCH)
+        return self.inputs(
+            [sources[at : at + VALIDATION_BATCH] for at in starts], self.model.loader
+        )
+
+
+def _gone(source: Source, cause: object) -> UsageError:
+    return UsageError(f"{source.name}: {cause} Then continue with --resume.")
 
 
 class FineTuning(PixelTask):
+    """On a CPU the frozen blocks run on the engine, and torch sees only the tokens they leave."""
+
     def start(self, backbone: Tensors, head: Head, blocks: int) -> None:
         """Train the last `blocks` blocks and what follows them, from a head that already fits."""
-        depth = self.spec.architecture.encoder.depth
+        depth, on_cpu = self.spec.architecture.encoder.depth, self.device == "cpu"
         frozen = tuple(f"blocks.{index}." for index in range(depth - blocks))
+        self._frozen = (
+            first_blocks(self.model, backbone, len(frozen)) if frozen and on_cpu else None
+        )
+        self._trained = blocks
         if frozen:
             frozen += ("patch.", "prefix", "positions", "early_norm.")
         self.head = head.to(self.device)
@@ -89,7 +114,10 @@ class FineTuning(PixelTask):
         self.parameters = self.head.parameters | {
             name: tensor for name, tensor in self.backbone.items() if not name.startswith(frozen)
         }
-        self.weights = assemble(self.backbone, depth)
+        is_lossy = on_cpu and (self._frozen or self.model).engine.precision == Precision.BFLOAT16
+        self.weights = assemble(
+            self.backbone, depth, (lambda *_: _in_bfloat16) if is_lossy else None
+        )
         self._spreads = {
             name.rpartition(".")[0]: tensor.square().mean().sqrt().item()
             for name, tensor in backbone.items()
@@ -101,11 +129,59 @@ class FineTuning(PixelTask):
             return HEAD_RATE_FACTOR
         return self._spreads.get(name.rpartition(".")[0], USUAL_WEIGHT_SPREAD) / USUAL_WEIGHT_SPREAD
 
-    def embeddings(self, images: Tensor) -> Tensor:
-        return forward(images, self.weights, self.spec.architecture)[1]
+    def inputs(self, batches: list[list[Source]], loader: Loader) -> Iterator[Tensor]:
+        if self._frozen is None:
+            yield from super().inputs(batches, loader)
+            return
+        # One batch at a time: an engine that worked ahead would fight torch for the cores.
+        for batch in batches:
+            rows = []
+            for source, row in run_pipeline(batch, loader, self._frozen.engine):
+                if isinstance(row, str):
+                    raise _gone(source, row)
+                rows.append(row.embeddings)
+            tokens = torch.from_numpy(np.stack(rows)).float()
+            yield torch.unflatten(tokens, 1, (-1, self.spec.architecture.encoder.width))
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self.head.logits(self.embeddings(images))
+    def embeddings(self, inputs: Tensor) -> Tensor:
+        # A few pictures at a time keep each step's intermediates in the CPU's cache.
+        parts = inputs.split(self._at_once(len(inputs)))
+        if self._frozen is None:
+            return torch.cat([forward(x, self.weights, self.spec.architecture)[1] for x in parts])
+        return torch.cat(list(map(self._after_frozen, parts)))
+
+    def _at_once(self, batch: int) -> int:
+        values = self.spec.num_patches * self.spec.architecture.encoder.width
+        return (
+            max(1, VALUES_PER_CORE * torch.get_num_threads() // values)
+            if self.device == "cpu"
+            else batch
+        )
+
+    def _after_frozen(self, tokens: Tensor) -> Tensor:
+        """The tokens enter the forward pass as the prefix and positions of a blank picture."""
+        own = self.spec.architecture
+        weights = replace(
+            self.weights,
+            patch=Linear(torch.empty(own.encoder.width, 0)),
+            prefix=tokens[:, : own.prefix_tokens],
+            positions=tokens[:, own.prefix_tokens :],
+            early_norm=None,
+            blocks=self.weights.blocks[-self._trained :],
+        )
+        blank = torch.empty(len(tokens), 0, *self.spec.preprocessing.size)
+        return forward(
+            blank, weights, replace(own, encoder=replace(own.encoder, depth=self._trained))
+        )[1]
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        return self.head.logits(self.embeddings(inputs))
+
+
+def _in_bfloat16(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Only the product is rounded. The weights stay wide, so that small steps add up."""
+    product = torch.nn.functional.linear(x.bfloat16(), weight.bfloat16())
+    return product.float() if bias is None else product + bias
 
 
 class FromScratch(PixelTask):
@@ -113,14 +189,14 @@ class FromScratch(PixelTask):
         fresh = initial_five_tensors(self.spec, len(self.split.classes), self.recipe.seed)
         self.parameters = {name: tensor.to(self.device) for name, tensor in fresh.items()}
 
-    def embeddings(self, images: Tensor) -> Tensor:
+    def embeddings(self, inputs: Tensor) -> Tensor:
         architecture = self.spec.architecture
         weights = assemble(pack(**self.parameters), architecture.encoder.depth)
-        return forward(images, weights, architecture)[1]
+        return forward(inputs, weights, architecture)[1]
 
-    def logits(self, images: Tensor) -> Tensor:
+    def logits(self, inputs: Tensor) -> Tensor:
         heads = self.spec.architecture.encoder.num_heads
-        return vit_classify(images, **self.parameters, num_heads=heads)
+        return vit_classify(inputs, **self.parameters, num_heads=heads)
 
 
 def initial_five_tensors(spec: ModelSpec, classes: int, seed: int) -> Tensors:
