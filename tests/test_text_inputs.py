@@ -81,6 +81,7 @@ def test_labelled_lists(tmp_path, text):
         ("path,label\na.png,tench, Tinca\n", "too many cells"),
         ('path,label\na.png,"cat\nb.png,dog\n', "quotes"),
         ("path,label\na.png,Cat\nb.png,cat\n", "differ only in case"),
+        ("path,cat,dog\na.png,1,0\nb.png,n/a,1\nc.png,0,1\n", "line 3 has 'n/a' for cat"),
         ("x,y\n1,2\n", "no header"),
         ("path,label,label\na.png,a,b\n", "'a' and 'b'. Add --multi-label"),
         ("path,path,label\na.png,a,b\n", "two columns"),

@@ -294,3 +294,37 @@ def test_sample_model_reads_its_held_out_digits(cli):
     weights = SAMPLES / "digits.safetensors"
     assert weights.stat().st_size < 1e6
     assert cli("eval", SAMPLES / "digits", "-w", weights).json["top1"] >= 0.9
+
+
+def test_pictures_are_flipped_only_when_asked(cli, output, tmp_path):
+    for side, number in np.ndindex(2, 20):
+        pixels = np.asarray(noise_picture([side, number], 16, 16)) // 3
+        pixels[:, 8 * side : 8 * side + 8] += 150
+        (folder := tmp_path / "sides" / str(side)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    command = "train", tmp_path / "sides", *SCRATCH, "-o", output, "--epochs", 60, "--overwrite"
+    assert cli(*command, "--format", "json").json["accuracy"] == 1
+    flipped = cli(*command, "--augment", "flip", "--format", "json")
+    assert flipped.code == 1 or flipped.json["val_loss"] > 0.6
+
+
+@pytest.mark.parametrize("blocks", [0, 2])
+def test_run_begun_with_the_first_defaults_ends_with_them(
+    cli, backbone, data, output, monkeypatch, blocks
+):
+    """Its checkpoint of format 1 has digests of flips, a crop and an ungrouped split."""
+    flags = "--unfreeze", blocks, "--epochs", 2, "--weight-decay", 0.01, "--no-compile"
+    command, real_save = ("train", data, "-w", backbone, "-o", output, *flags), RunRecords.save
+
+    def save_and_stop(records, parameters, state, begun):
+        real_save(records, parameters, state, begun._replace(held_out=None))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecords, "save", save_and_stop)
+        patch.setattr("vitcli.training.run.near_duplicates", lambda *_: {})
+        patch.setattr("vitcli.training.job.seeing_whole_pictures", lambda model, **_: model)
+        assert cli(*command, "--augment", ",".join(AUGMENTATIONS)).code == 130
+    cli(*command, "--resume", "--seed", 1).refused("differs in its options")
+    assert "Resuming after epoch 1" in cli(*command, "--resume").ok().err
+    assert open_checkpoint(output).spec.preprocessing.resize == "crop"

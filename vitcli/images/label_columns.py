@@ -20,6 +20,7 @@ FURTHER_LABEL = re.compile(
     rf"(second|secondary|third|other|extra|additional)?({'|'.join(LABEL_NAMES)})\d*"
 )
 YES, NO = {"1", "1.0", "true", "yes", "y", "x"}, {"0", "0.0", "false", "no", "n", ""}
+TICKS = YES | NO
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +96,11 @@ def entries_of(file: Path, table: Table, columns: Columns) -> list[Entry]:
         if not isinstance(path := row[paths[0]], str) or not path.strip():
             raise UsageError(f"{file}: {place} has no path. Fill it in, or remove the entry.")
         if are_ticks:
+            if odd := [at for at in used if _text(row[at]) not in TICKS]:
+                raise UsageError(
+                    f"{file}: {place} has {row[odd[0]]!r} for {header[odd[0]]}. Give 0 or 1, or "
+                    "name the columns of labels with --label-column."
+                )
             cells = [header[at] for at in used if _text(row[at]) in YES]
         else:
             cells = [text for at in used for text in _texts(row[at])]
@@ -117,8 +123,9 @@ def _label_columns(table: Table) -> list[int]:
 
 
 def _holds_ticks(table: Table, column: int) -> bool:
-    values = {_text(row[column]) for row in table.rows.values()}
-    return values <= YES | NO and values != {""}
+    """In most cells, so that one slip is reported and does not drop the label."""
+    ticks = [text in TICKS for row in table.rows.values() if (text := _text(row[column]))]
+    return 2 * sum(ticks) > len(ticks)
 
 
 def _texts(cell: Cell) -> tuple[str, ...]:

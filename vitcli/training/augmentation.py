@@ -23,10 +23,13 @@ class AugmentingLoader(Loader):
     seed: str = ""
     digests: Mapping[str, str] = field(default_factory=dict)
     """By path. Seeding from content makes a change independent of names, order and threads."""
+    share: float = 1.0
+    """Of the pictures that are changed."""
 
     def load(self, source: Source) -> Array:
         chance = random.Random(f"{self.seed} {self.digests[source.path]}")
-        return augment(super().load(source), self.kinds, chance)
+        is_spared = self.share < 1 and chance.random() >= self.share
+        return augment(super().load(source), () if is_spared else self.kinds, chance)
 
 
 def augment(pixels: Array, kinds: tuple[str, ...], chance: random.Random) -> Array:

@@ -30,7 +30,11 @@ from vitcli.training.splitting import Split, folds, hold_out, split_examples
 from vitcli.training.tasks import FineTuning, FromScratch, PixelTask
 from vitcli.vectors import Array, Tensors
 
-FINE_TUNING = Schedule(5, 16, learning_rate=5e-5, weight_decay=0.05, patience=3)
+# Validation loss rises before it falls, so every epoch is run. More blocks take smaller steps.
+FINE_TUNING = Schedule(5, 16, learning_rate=3e-4, weight_decay=0.05, patience=5)
+FIRST_FORMAT_TUNING = replace(FINE_TUNING, learning_rate=5e-5, patience=3)
+# Changing every picture would tune the blocks to pictures unlike those that they are used on.
+TUNING_AUGMENTED_SHARE = 0.5
 FROM_SCRATCH = Schedule(
     100, 32, learning_rate=2e-3, weight_decay=0.05, patience=40, label_smoothing=0.1
 )
@@ -94,7 +98,12 @@ class Run:
             # Starting from a fitted head keeps its early noise from wrecking the features.
             tuning = FineTuning(split, recipe, backbone, self.device)
             tuning.start(tensors, heads.fitted(task, penalty).head, blocks)
-            state = self._fit(tuning, FINE_TUNING.following(recipe))
+            schedule = FIRST_FORMAT_TUNING
+            if not self._is_first_format:
+                rate = FINE_TUNING.learning_rate * min(1, 2 / blocks)
+                schedule = replace(FINE_TUNING, learning_rate=rate)
+                tuning.augmented_share = TUNING_AUGMENTED_SHARE
+            state = self._fit(tuning, schedule.following(recipe))
             if state.best_epoch.epoch:
                 tensors, trials = tuning.backbone, [split]
                 heads = replace(heads, features=[tuning.embedded(self.progress)])
@@ -102,7 +111,7 @@ class Run:
         else:
             with task.on_enough_threads():
                 state = self._fit(task, heads.schedule(task, penalty))
-            state.beats_guessing = task.objective.beats_guessing(held_out.loss, held_out.targets)
+        state.beats_guessing = task.objective.beats_guessing(held_out.loss, held_out.targets)
         # The choices are made, so the held-out pictures may now teach too.
         head = heads.fitted(heads.task(whole), penalty).head
         details = {

@@ -38,6 +38,8 @@ HEAD_RATE_FACTOR = 2.0
 class PixelTask(Task):
     """Decodes its pictures again in every epoch, so that memory holds none of them."""
 
+    augmented_share = 1.0
+
     def __init__(self, split: Split, recipe: Recipe, model: LoadedModel, device: str) -> None:
         super().__init__(split, recipe.balance)
         self.recipe, self.model, self.spec, self.device = recipe, model, model.spec, device
@@ -52,7 +54,11 @@ class PixelTask(Task):
     def train_logits(self, batches: list[Tensor], epoch: int) -> Iterator[Tensor]:
         seed = f"{self.recipe.seed} epoch {epoch}"
         loader = AugmentingLoader(
-            **vars(self.model.loader), kinds=self.recipe.augment, seed=seed, digests=self._digests
+            **vars(self.model.loader),
+            kinds=self.recipe.augment,
+            seed=seed,
+            digests=self._digests,
+            share=self.augmented_share,
         )
         sources = [[self.split.train[at].source for at in batch.tolist()] for batch in batches]
         return map(self.logits, self.inputs(sources, loader))
