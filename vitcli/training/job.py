@@ -103,9 +103,9 @@ def _finish(fitted: Fitted, run: Run, pictures: int, from_scratch: bool) -> dict
     """Write the model, unless the run has failed."""
     records, recipe, output = run.records, run.recipe, run.records.model
     split, best, held_out = fitted.split, fitted.state.best_epoch, fitted.held_out
-    # A head is judged by all its folds, not by the one split whose epochs are recorded.
-    is_head = not from_scratch and not recipe.unfreeze
-    failure = _failure(fitted.state, is_head)
+    if recipe.unfreeze and fitted.has_improved and not fitted.state.diverged:
+        best = fitted.state.history[-1]
+    failure = _failure(fitted.state, fitted.has_improved)
     # Fine-tuning starts from a fitted head, which is a model already.
     has_learnt = fitted.state.beats_guessing and bool(best.epoch or recipe.unfreeze)
     if failure and (holds_data(output) or not has_learnt):
@@ -155,15 +155,13 @@ def _finish(fitted: Fitted, run: Run, pictures: int, from_scratch: bool) -> dict
             f"{failure} {output} holds the best model so far, from epoch {best.epoch}. {ADVICE}"
         )
     if failure:
-        log.info("No epoch beat the new head alone, so the blocks stay as they were.")
+        log.info("Tuning did not beat the new head alone, so the blocks stay as they were.")
     return report
 
 
-def _failure(state: State, is_head: bool) -> str | None:
+def _failure(state: State, has_improved: bool) -> str | None:
     if state.diverged:
         return f"The loss was no longer finite in epoch {len(state.history)}, so training stopped."
     if not state.beats_guessing:
         return "No epoch did better on the validation pictures than guessing."
-    return (
-        None if is_head or state.best_epoch.epoch else "No epoch did better than the run's start."
-    )
+    return None if has_improved else "No epoch did better than the run's start."

@@ -1,7 +1,7 @@
 """The three kinds of training, each from examples to fitted tensors."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,9 @@ class Fitted:
     taught: list[Example]
     known: KnownRegion
     suspects: list[Suspect]
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any]
+    has_improved: bool
+    """On what the epochs started from."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Run:
             for name, tensor in packed(backbone.checkpoint.read_tensors()).items()
             if not name.startswith("head.")
         }
-        task = heads.task(split)
+        task, has_improved = heads.task(split), True
         if blocks:
             # Starting from a fitted head keeps its early noise from wrecking the features.
             tuning = FineTuning(split, recipe, backbone, self.device)
@@ -104,10 +106,11 @@ class Run:
                 schedule = replace(FINE_TUNING, learning_rate=rate)
                 tuning.augmented_share = TUNING_AUGMENTED_SHARE
             state = self._fit(tuning, schedule.following(recipe))
-            if state.best_epoch.epoch:
-                tensors, trials = tuning.backbone, [split]
-                heads = replace(heads, features=[tuning.embedded(self.progress)])
-                penalty, held_out = heads.cross_validate(trials, None, "Validating")
+            # The head lags behind the moving blocks, so each side is judged with a fresh one.
+            tuned = replace(heads, features=[tuning.embedded(self.progress)])
+            before, after = (h.cross_validate([split], None, "Comparing") for h in (heads, tuned))
+            if has_improved := len(state.history) > 1 and after[1].loss < before[1].loss:
+                tensors, trials, heads, (penalty, held_out) = tuning.backbone, [split], tuned, after
         else:
             with task.on_enough_threads():
                 state = self._fit(task, heads.schedule(task, penalty))
@@ -116,7 +119,7 @@ class Run:
         head = heads.fitted(heads.task(whole), penalty).head
         details = {
             "backbone": backbone.checkpoint.public_name,
-            "unfrozen_blocks": blocks,
+            "unfrozen_blocks": blocks * has_improved,
             "head_penalty": penalty,
             "refitted_on_all": whole is not split,
             "folds": len(trials),
@@ -124,7 +127,16 @@ class Run:
         known = _known_region(heads.features[0], whole.train, trials)
         tensors = tensors | head.folded()
         return Fitted(
-            tensors, split, groups, state, held_out, whole.train, known, suspects, details
+            tensors,
+            split,
+            groups,
+            state,
+            held_out,
+            whole.train,
+            known,
+            suspects,
+            details,
+            has_improved,
         )
 
     def from_scratch(self) -> Fitted:
@@ -140,8 +152,18 @@ class Run:
         known = _known_region(task.embedded(self.progress), split.train, [split])
         details = {"backbone": "none: from scratch", "folds": 1}
         suspects = held_out.suspects()
+        has_improved = state.best_epoch.epoch > 0
         return Fitted(
-            task.parameters, split, groups, state, held_out, split.train, known, suspects, details
+            task.parameters,
+            split,
+            groups,
+            state,
+            held_out,
+            split.train,
+            known,
+            suspects,
+            details,
+            has_improved,
         )
 
     @property
@@ -224,7 +246,10 @@ class Run:
         }
 
     def _fit(self, task: Task, schedule: Schedule) -> State:
-        """Fit with a checkpoint after every epoch, and leave the best parameters in place."""
+        """Fit with a checkpoint after every epoch, and leave the best parameters in place.
+
+        Tuned blocks stay at their last epoch, since their loss on the way is mostly the head's.
+        """
         held = {example.digest for example in task.split.validation}
         begun = self.begun or Begun(self._identity(task.split), held)
 
@@ -236,7 +261,8 @@ class Run:
         if resumed := self.records.restore(task.parameters) if self.begun else None:
             log.info("Resuming after epoch %d.", resumed.history[-1].epoch)
         state = fit(task, schedule, resumed, after_epoch, self.progress)
-        load_into(task.parameters, state.best)
+        if state.diverged or not isinstance(task, FineTuning):
+            load_into(task.parameters, state.best)
         return state
 
 
