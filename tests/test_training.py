@@ -27,7 +27,7 @@ from vitcli.training import loop
 from vitcli.training.augmentation import augment
 from vitcli.training.recipe import AUGMENTATIONS, Schedule
 from vitcli.training.records import RunRecords
-from vitcli.training.splitting import Example, split_examples
+from vitcli.training.splitting import Example, hold_out, split_examples
 from vitcli.training.tasks import FromScratch
 
 SCRATCH = "--from-scratch", "--size", 8, "--patch", 4, "--width", 16, "--depth", 1
@@ -56,11 +56,12 @@ def top1_on_new_pictures(cli, output):
 def test_new_head(cli, backbone, data, output, monkeypatch):
     command = "train", data, "-w", backbone, "-o", output, "--format", "json", "--views", 1
     report = cli(*command).json
-    assert (report["train_pictures"], report["val_pictures"]) == (30, 6)
+    assert report["train_pictures"] + report["val_pictures"] == 36 > 4 * report["val_pictures"]
     assert top1_on_new_pictures(cli, output) == 1
     trained = Classifier(output)
     assert trained.labels == ("blue", "green", "red")
-    close(*(next(model.embed(data)).embedding for model in (trained, Classifier(backbone))))
+    whole = Classifier(backbone, resize="stretch", size=trained.model.spec.preprocessing.size)
+    close(*(next(model.embed(data)).embedding for model in (trained, whole)))
     history = csv_rows(output.with_suffix(".history.csv").read_bytes())
     assert float(history[-1]["train_loss"]) < float(history[0]["train_loss"])
     assert Image.open(output.with_suffix(".history.png")).width > 500
@@ -224,12 +225,15 @@ def test_bad_usage(cli, data, output, flags, words):
 @given(st.lists(st.integers(2, 40), min_size=2, max_size=5), st.integers(0, 99))
 def test_split_is_stratified_and_independent_of_order(counts, seed):
     examples = [
-        Example(Source(""), str(label), f"{label} {n}")
+        Example(Source(""), (str(label),), f"{label} {n}")
         for label, count in enumerate(counts)
         for n in range(count)
     ]
-    split = split_examples("", examples, None, 0.25, seed)
-    assert split == split_examples("", examples[::-1], None, 0.25, seed)
+    split, reverse = (
+        split_examples("", order, hold_out(order, {}, 0.25, seed), seed)
+        for order in (examples, examples[::-1])
+    )
+    assert split == reverse
     assert sorted(e.digest for e in split.train + split.validation) == sorted(
         e.digest for e in examples
     )
@@ -290,3 +294,37 @@ def test_sample_model_reads_its_held_out_digits(cli):
     weights = SAMPLES / "digits.safetensors"
     assert weights.stat().st_size < 1e6
     assert cli("eval", SAMPLES / "digits", "-w", weights).json["top1"] >= 0.9
+
+
+def test_pictures_are_flipped_only_when_asked(cli, output, tmp_path):
+    for side, number in np.ndindex(2, 20):
+        pixels = np.asarray(noise_picture([side, number], 16, 16)) // 3
+        pixels[:, 8 * side : 8 * side + 8] += 150
+        (folder := tmp_path / "sides" / str(side)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    command = "train", tmp_path / "sides", *SCRATCH, "-o", output, "--epochs", 60, "--overwrite"
+    assert cli(*command, "--format", "json").json["accuracy"] == 1
+    flipped = cli(*command, "--augment", "flip", "--format", "json")
+    assert flipped.code == 1 or flipped.json["val_loss"] > 0.6
+
+
+@pytest.mark.parametrize("blocks", [0, 2])
+def test_run_begun_with_the_first_defaults_ends_with_them(
+    cli, backbone, data, output, monkeypatch, blocks
+):
+    """Its checkpoint of format 1 has digests of flips, a crop and an ungrouped split."""
+    flags = "--unfreeze", blocks, "--epochs", 2, "--weight-decay", 0.01, "--no-compile"
+    command, real_save = ("train", data, "-w", backbone, "-o", output, *flags), RunRecords.save
+
+    def save_and_stop(records, parameters, state, begun):
+        real_save(records, parameters, state, begun._replace(held_out=None))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecords, "save", save_and_stop)
+        patch.setattr("vitcli.training.run.near_duplicates", lambda *_: {})
+        patch.setattr("vitcli.training.job.seeing_whole_pictures", lambda model, **_: model)
+        assert cli(*command, "--augment", ",".join(AUGMENTATIONS)).code == 130
+    cli(*command, "--resume", "--seed", 1).refused("differs in its options")
+    assert "Resuming after epoch 1" in cli(*command, "--resume").ok().err
+    assert open_checkpoint(output).spec.preprocessing.resize == "crop"
