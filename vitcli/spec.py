@@ -39,6 +39,8 @@ class Pooling(StrEnum):
     ATTENTION = "attention"
     """Over the patches. The next one also reads the tokens before them."""
     ATTENTION_OVER_ALL = "attention_over_all"
+    ALL_TOKENS = "all_tokens"
+    """Of a model's frozen blocks, whose tokens go on to those that are trained."""
 
 
 class Scoring(StrEnum):

@@ -134,6 +134,11 @@ def read_five_tensor(name: str, files: TensorFiles, overrides: Overrides) -> Che
     labels = settings.stored("labels", lambda text: msgspec.json.decode(text, type=tuple[str, ...]))
     if labels and len(labels) != num_classes:
         raise refuse(f"metadata has {len(labels)} labels for {num_classes} classes. Correct it.")
+    thresholds = settings.stored("thresholds", parse_numbers) or ()
+    if thresholds and len(thresholds) != num_classes:
+        raise refuse(
+            f"metadata has {len(thresholds)} thresholds for {num_classes} classes. Correct it."
+        )
     is_double = files.infos["w_proj"].dtype == "F64"
     spec = ModelSpec(
         family=FAMILY,
@@ -143,6 +148,8 @@ def read_five_tensor(name: str, files: TensorFiles, overrides: Overrides) -> Che
         num_classes=num_classes,
         labels=labels or (),
         scoring=settings.stored("scoring", Scoring) or Scoring.SOFTMAX,
+        thresholds=thresholds,
+        trained_on=settings.stored("vitcli_trained_on", bytes.fromhex) or b"",
         precision=Precision.FLOAT64 if is_double else Precision.FLOAT32,
         known=settings.stored("vitcli_known", partial(msgspec.json.decode, type=KnownRegion)),
         history=settings.stored("vitcli_history", _parse_history) or {},
@@ -179,6 +186,10 @@ def five_tensor_metadata(spec: ModelSpec) -> dict[str, str]:
         metadata["white_level"] = str(preprocessing.white_level)
     if spec.scoring != Scoring.SOFTMAX:
         metadata["scoring"] = spec.scoring.value
+    if spec.thresholds:
+        metadata["thresholds"] = ",".join(map(repr, spec.thresholds))
+    if spec.trained_on:
+        metadata["vitcli_trained_on"] = spec.trained_on.hex()
     if spec.known:
         metadata["vitcli_known"] = msgspec.json.encode(spec.known).decode()
     return metadata

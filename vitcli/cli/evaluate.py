@@ -42,7 +42,7 @@ def evaluate(
       vitcli eval fruit/test -w fruit.safetensors --report mistakes.html
       vitcli eval imagenet/val -w google/vit-base-patch16-224 --format json
     """
-    from vitcli.cli.models import named_files, open_classifier
+    from vitcli.cli.models import describe_checks, named_files, open_classifier
     from vitcli.cli.terminal import log, print_summary, reporting
     from vitcli.evaluate import evaluate
     from vitcli.evaluate.tables import as_tables
@@ -72,4 +72,6 @@ def evaluate(
             from vitcli.evaluate.report import write_report
 
             write_report(evaluation, report)
+    if closing := describe_checks(classifier):
+        log.info("%s", closing)
     raise typer.Exit(1 if evaluation.failed else 0)

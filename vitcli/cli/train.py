@@ -92,8 +92,10 @@ def train(
         raise UsageError(
             "Give either -w BACKBONE, such as facebook/dinov2-small, or --from-scratch."
         )
-    if scratch.from_scratch and (overrides.base or overrides.scoring):
-        raise UsageError("--base and --scoring describe a backbone. Drop them or --from-scratch.")
+    if scratch.from_scratch and (overrides.base or overrides.scoring or engine.index):
+        raise UsageError(
+            "--base, --scoring and --index need a backbone. Drop them or --from-scratch."
+        )
     if weights and (scratch.patch or scratch.width or scratch.depth):
         raise UsageError("--patch, --width and --depth are a backbone's own. Add --from-scratch.")
     if recipe.unfreeze != "all" and not recipe.unfreeze.isdecimal():

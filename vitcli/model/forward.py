@@ -116,6 +116,8 @@ def pool(
         return tokens[:, :read].flatten(1)
     if architecture.pooling == Pooling.ATTENTION_OVER_ALL:
         prefix = 0
+    if architecture.pooling == Pooling.ALL_TOKENS:
+        return tokens.flatten(1)
     patches = tokens[:, prefix:]
     if architecture.pooling in (Pooling.ATTENTION, Pooling.ATTENTION_OVER_ALL):
         block, probe = weights.pool, weights.probe

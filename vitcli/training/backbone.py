@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import replace
-from importlib.util import find_spec
 
 import numpy as np
 
 from vitcli.checkpoints import Checkpoint, open_checkpoint
 from vitcli.engines import LoadedModel
+from vitcli.engines.choosing import uses_openvino
 from vitcli.spec import Pooling, Precision, Resize
 from vitcli.vectors import Array, Tensors
 
@@ -38,8 +38,11 @@ def seeing_whole_pictures(model: LoadedModel, may_grow: bool) -> LoadedModel:
 def lossy_form(model: LoadedModel, device: str) -> LoadedModel | None:
     """In bfloat16 on the compiled engine, which stays with float32 on a CPU that lacks it."""
     options = model.options
-    is_compiled = device == "cpu" and options.compile and find_spec("openvino")
-    if not is_compiled or model.spec.stages or options.precision != Precision.FLOAT32:
+    if (
+        not uses_openvino(options, device)
+        or model.spec.stages
+        or options.precision != Precision.FLOAT32
+    ):
         return None
     return replace(
         model,

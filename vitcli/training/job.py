@@ -63,7 +63,7 @@ def train(
         TrainingFailedError: the run diverged or learnt nothing. No existing model is replaced.
     """
     from_scratch, recipe = isinstance(start, Scratch), recipe or Recipe()
-    model = start.load() if isinstance(start, Scratch) else start.model
+    model = start.load() if isinstance(start, Scratch) else start.model.exact()
     records, places = RunRecords(Path(output)), [data] if validation is None else [data, validation]
     with records.claimed(
         [*map(Path, places), *model.checkpoint.files_and_configs], overwrite, resume
