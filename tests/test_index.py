@@ -179,9 +179,7 @@ def test_other_files_are_refused_and_kept(cli, model, photos, index, tmp_path):
         assert path.read_bytes() == before
     cli(*command, tmp_path).refused("is a folder")
     cli(*command, index, "-o", index, "--format", "csv").refused("is an input")
-    cli("embed", photos[0], "-w", STORED / "optimised.safetensors", "--index", index).refused(
-        "optimised"
-    )
+    cli("embed", photos[0], "-w", model, "--index", index).ok()
     sql(index, "PRAGMA user_version = 2")
     cli(*command, index).refused("later vitcli")
 

@@ -43,8 +43,9 @@ def in_torch(path, pixels):
     return network(torch.from_numpy(pixels), stage.kept_patches)[0].numpy()
 
 
-@pytest.mark.parametrize("kind", [*CLASSIFIERS, *BACKBONES])
+@pytest.mark.parametrize("kind", [k for k in (*CLASSIFIERS, *BACKBONES) if "dinov3" not in k])
 def test_merging_identical_patches_changes_nothing(tmp_path, kind):
+    """Rotary positions cannot be zeroed, so their patches are never identical."""
     save(kind, tmp_path)
     network = Network(open_checkpoint(tmp_path), Precision.FLOAT64, "cpu")
     network.weights.positions.zero_()

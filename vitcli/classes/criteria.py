@@ -18,7 +18,7 @@ TAIL_SHAPE = 10
 HARMLESS_SIDE = 0.2
 # The rival explanation: of the answers that look sure, this share is wrong all the same.
 LOOKS_SURE, UNFORESEEN = 0.15, 0.1
-TINY = 1e-9
+LEAST_WEIGHT, TINY = 0.05, 1e-9
 
 Margin = Callable[[Outputs, Outputs], float]
 """How far the second row lies on the first one's side of a boundary; below zero, on the other."""
@@ -51,6 +51,10 @@ class Choice(Criterion):
         if expected_loss > LOOKS_SURE:
             return 0.0
         return math.log(1 + UNFORESEEN / (expected_loss + TINY) if loss else 1 - UNFORESEEN)
+
+    def weight(self, expected_loss: float) -> float:
+        # The closest calls have many rivals for the top, so their errors overstate the others'.
+        return max(LEAST_WEIGHT, 1 - 2 * expected_loss) if math.isfinite(expected_loss) else 1.0
 
 
 @dataclass

@@ -15,17 +15,19 @@ from vitcli.engines.engine import Outputs
 from vitcli.spec import Stage
 
 # Of the allowed loss; the rest covers chance and errors that have not been seen yet.
-SHARE_SPENT = 0.85
+SHARE_SPENT, SHARE_SPENT_IF_UNFAMILIAR = 0.97, 0.8
+# Pictures are familiar while errors stay near the stored ones, and most first answers stand.
+FAMILIAR_ERRORS, FAMILIAR_RERUNS = 1.5, 0.45
 # One answer may take this share of the balance, less where follow-ups report back late.
-PICTURES_AHEAD = 16
+PICTURES_AHEAD = 32
 # Easy pictures must not pay for a long stretch of hard ones: allowances saved, at the most.
-MOST_SAVED = 14
-MEMORY, FEWEST_SAMPLES = 32, 2
+MOST_SAVED = 10
+MEMORY, FEWEST_SAMPLES = 64, 2
 LONGEST_UNCHECKED = 40
 # Log odds that a stage is wrong where it looks sure. Above the first, all its answers are checked.
 DISTRUSTED_FROM, MOST_DISTRUST = 1.0, 6.0
 # The exact model checks once in this many pictures, where a re-run counts as several.
-EXACT_EVERY, RERUN_COUNTS_AS = 400, 8
+EXACT_EVERY, RERUN_COUNTS_AS = 1000, 8
 
 NEVER = -1.0
 
@@ -55,6 +57,10 @@ class Criterion(ABC):
     def evidence(self, expected_loss: float, loss: float) -> float:
         """The log odds that one re-run gives for `expected_loss` being too low in general."""
         return 0.0
+
+    def weight(self, expected_loss: float) -> float:
+        """How much the error of a re-run says about the first answers that stand."""
+        return 1.0
 
     @staticmethod
     def combined(first: float, second: float) -> float:
@@ -138,7 +144,7 @@ class Monitor:
         self.criterion, self.stages = criterion, stages
         self.allowance = SHARE_SPENT * criterion.allowed
         self.first_stage = self._first_worth_running()
-        self._balance = self._follow_up_loss = 0.0
+        self._balance = self._follow_up_loss = self._rerun_share = 0.0
         # Checks are frequent while few pictures of the present kind have been seen.
         self._seen = self._unchecked = self._since_exact = 0
         self._errors = [
@@ -164,6 +170,7 @@ class Monitor:
         ]
         loss = self.criterion.expected_loss(answer, self._usual[first]) if answer else math.inf
         stands = loss <= limits[first]
+        self._rerun_share += ((not stands) - self._rerun_share) / min(self._seen, MEMORY)
         if stands and self._unchecked < min(LONGEST_UNCHECKED, 1 + self._seen // 2):
             self._balance -= loss
             self._unchecked += 1
@@ -183,14 +190,23 @@ class Monitor:
             expected = self.criterion.expected_loss(answer, verdict.usual[stage])
             evidence = self.criterion.evidence(expected, self.criterion.loss(answer, better))
             self._distrust[stage] = min(max(self._distrust[stage] + evidence, 0), MOST_DISTRUST)
+            weight = self.criterion.weight(expected) if stage == self.first_stage else 1.0
             for name, error in self.criterion.errors(answer, better).items():
                 size, count = known.get(name, (0.0, 0.0))
                 if count >= FEWEST_SAMPLES and error > self.criterion.surprise * size:
                     self._start_afresh(stage)
                     count = FEWEST_SAMPLES
-                count = min(count + 1, MEMORY)
-                known[name] = size + (error - size) / count, count
+                count = min(count + weight, MEMORY)
+                known[name] = size + (error - size) * weight / count, count
         self._usual = self._usual_errors()
+        share = SHARE_SPENT if self._is_familiar() else SHARE_SPENT_IF_UNFAMILIAR
+        self.allowance = share * self.criterion.allowed
+
+    def _is_familiar(self) -> bool:
+        stored, usual = self.stages[self.first_stage].errors, self._usual[self.first_stage]
+        return self._rerun_share <= FAMILIAR_RERUNS and all(
+            size <= FAMILIAR_ERRORS * stored.get(name, 0.0) for name, size in usual.items()
+        )
 
     def _start_afresh(self, stage: int) -> None:
         self._seen = min(self._seen, 2 * RERUN_COUNTS_AS)

@@ -34,13 +34,24 @@ def forward(
     watch: Watcher | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Logits, (N, classes), and the embedding that the head reads. No head gives no columns."""
-    encoder = architecture.encoder
     tokens = linear(cut_patches(images, architecture.patch), weights.patch) + weights.positions
     if architecture.prefix_tokens:
         tokens = torch.cat([weights.prefix.expand(tokens.shape[0], -1, -1), tokens], 1)
-    tokens = optional_norm(tokens, weights.early_norm, encoder.eps)  # (N, T, D)
+    tokens = optional_norm(tokens, weights.early_norm, architecture.encoder.eps)
+    return from_tokens(tokens, images.shape[2:], weights, architecture, kept_patches, watch)
 
-    rows, columns = (int(side) // architecture.patch for side in images.shape[2:])
+
+def from_tokens(
+    tokens: Tensor,
+    size: Sequence[int],
+    weights: Weights,
+    architecture: Architecture,
+    kept_patches: Sequence[int] = (),
+    watch: Watcher | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The rest of `forward`, for the (N, T, D) tokens of images of this height and width."""
+    encoder = architecture.encoder
+    rows, columns = (int(side) // architecture.patch for side in size)
     rotation = Rotation(architecture, (rows, columns), tokens) if architecture.rotary else None
     merger = Merger(architecture, kept_patches, rotation) if kept_patches else None
     for index, block in enumerate(weights.blocks):

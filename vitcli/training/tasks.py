@@ -16,8 +16,8 @@ from vitcli.errors import ImageError, UsageError
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source
 from vitcli.model.five_tensor import pack, vit_classify
-from vitcli.model.forward import forward, normalise_pixels
-from vitcli.model.weights import Linear, assemble
+from vitcli.model.forward import forward, from_tokens, normalise_pixels
+from vitcli.model.weights import assemble
 from vitcli.progress import Progress
 from vitcli.spec import ModelSpec, Precision
 from vitcli.training.augmentation import AugmentingLoader
@@ -165,20 +165,10 @@ class FineTuning(PixelTask):
         )
 
     def _after_frozen(self, tokens: Tensor) -> Tensor:
-        """The tokens enter the forward pass as the prefix and positions of a blank picture."""
         own = self.spec.architecture
-        weights = replace(
-            self.weights,
-            patch=Linear(torch.empty(own.encoder.width, 0)),
-            prefix=tokens[:, : own.prefix_tokens],
-            positions=tokens[:, own.prefix_tokens :],
-            early_norm=None,
-            blocks=self.weights.blocks[-self._trained :],
-        )
-        blank = torch.empty(len(tokens), 0, *self.spec.preprocessing.size)
-        return forward(
-            blank, weights, replace(own, encoder=replace(own.encoder, depth=self._trained))
-        )[1]
+        weights = replace(self.weights, blocks=self.weights.blocks[-self._trained :])
+        rest = replace(own, encoder=replace(own.encoder, depth=self._trained))
+        return from_tokens(tokens, self.spec.preprocessing.size, weights, rest)[1]
 
     def logits(self, inputs: Tensor) -> Tensor:
         return self.head.logits(self.embeddings(inputs))
