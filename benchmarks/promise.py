@@ -1,10 +1,12 @@
-"""Optimised models on pictures unlike their tuning pictures: promise.py PHOTOS FRUIT [MODEL...].
+"""Optimised models on pictures unlike their tuning pictures: promise.py PHOTOS FRUIT [ROW...].
 
+A ROW such as "ViT-B:digits" names a model and what it is tuned on; the default is all of them.
 FRUIT holds train/ and test/ class folders. No picture is both tuned on and run on.
 """
 
 import random
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -50,23 +52,20 @@ def main(photos, fruit, chosen):
         "SigLIP": (lambda: "google/siglip-base-patch16-224", in_words),
     }
     print(f"| Model | Tuned on | {' | '.join(sets)} |\n| --- | --- |{' ---: |' * len(sets)}")
-    for name in chosen or models:
+    folders = {title: linked(f"run {title}", run) for title, (_, run) in sets.items()}
+    few = linked("few", sets["ImageNet"][0][:40])
+    for name, tuned_on in [row.split(":") for row in chosen] or product(models, sets):
         source, flags = models[name][0](), models[name][1]
-        folders = {title: linked(f"run {title}", run) for title, (_, run) in sets.items()}
-        few = linked("few", sets["ImageNet"][0][:40])
-        exact = [*VITCLI, "classify", "-w", source, *flags]
+        path, cells = optimised_file(source, sets[tuned_on][0]), []
+        exact, fast = ([*VITCLI, "classify", "-w", weights, *flags] for weights in (source, path))
         timed([*exact, sets["ImageNet"][0][0]])
-        truths = {title: remembered([*exact, folder]) for title, folder in folders.items()}
-        for tuned_on in ("ImageNet", "fruit train", "digits"):
-            path = optimised_file(source, sets[tuned_on][0])
-            fast, cells = [*VITCLI, "classify", "-w", path, *flags], []
-            timed([*fast, few])
-            for title, folder in folders.items():
-                run, truth = timed([*fast, folder]), truths[title]
-                same = run.vectors().argmax(1) == truth.vectors().argmax(1)
-                cells.append(f"{same.mean():.1%}, {truth.seconds / run.seconds:.1f}x")
-                print(title, run.notes.strip(), file=sys.stderr)
-            print(f"| {name} | {tuned_on} | {' | '.join(cells)} |", flush=True)
+        timed([*fast, few])
+        for title, folder in folders.items():
+            run, truth = timed([*fast, folder]), remembered([*exact, folder])
+            same = run.vectors().argmax(1) == truth.vectors().argmax(1)
+            cells.append(f"{same.mean():.1%}, {truth.seconds / run.seconds:.1f}x")
+            print(title, cells[-1], run.notes.strip(), file=sys.stderr)
+        print(f"| {name} | {tuned_on} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,10 @@ from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import PAUSE, Source
 from vitcli.spec import Stage
 
-STAGES = Stage(cost=0.1, errors={"class": 0.7}), Stage(cost=0.25, errors={"class": 0.1})
+STAGES = tuple(
+    Stage(cost=cost, errors={"class": error, "another criterion's": error})
+    for cost, error in ((0.1, 0.7), (0.25, 0.1))
+)
 BEST_CLASS = Choice(0.03, {"class": BestClass(lambda row: row.logits)})
 
 
@@ -76,6 +79,7 @@ def test_agreement_holds_and_is_estimated(kind):
     assert sum(checks.answered) == 2000 and checks.spot_checks > 10
     if kind == "as tuned":
         assert checks.shares[0] > 0.7 and checks.shares[2] < 0.03
+        assert checks.estimate < 0.976, "familiar pictures spend their allowance"
 
 
 @pytest.mark.parametrize("kind", KINDS)

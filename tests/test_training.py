@@ -28,7 +28,7 @@ from vitcli.training.augmentation import augment
 from vitcli.training.recipe import AUGMENTATIONS, Schedule
 from vitcli.training.records import RunRecords
 from vitcli.training.splitting import Example, hold_out, split_examples
-from vitcli.training.tasks import FromScratch
+from vitcli.training.tasks import FineTuning, FromScratch
 
 SCRATCH = "--from-scratch", "--size", 8, "--patch", 4, "--width", 16, "--depth", 1
 
@@ -103,8 +103,14 @@ def test_unfreeze(cli, backbone, data, output, blocks, changed):
     assert top1_on_new_pictures(cli, output) == 1
 
 
-def test_fine_tuning_that_only_harms_keeps_the_backbone(cli, backbone, data, output):
-    flags = "--unfreeze", 1, "--epochs", 1, "--lr", 0.5
+def test_fine_tuning_that_only_harms_keeps_the_backbone(cli, backbone, data, output, monkeypatch):
+    def blurred(self, progress, embedded=FineTuning.embedded):
+        """Colours this distinct survive any real tuning."""
+        rows, chance = embedded(self, progress), np.random.default_rng(0)
+        return {digest: chance.permutation(row) for digest, row in rows.items()}
+
+    monkeypatch.setattr(FineTuning, "embedded", blurred)
+    flags = "--unfreeze", 1, "--epochs", 1
     assert "blocks stay" in cli("train", data, "-w", backbone, "-o", output, *flags).ok().err
     before, after = open_checkpoint(backbone).read_tensors(), load_file(output)
     assert torch.equal(before["blocks.2.up.weight"], after["blocks.2.up.weight"])

@@ -70,7 +70,7 @@ def search(
       vitcli search photos -w facebook/dinov2-small --like cat.jpg --print0 | xargs -0 ls -l
     """
     from vitcli.cli.inputs import Inputs
-    from vitcli.cli.models import named_files, open_classifier
+    from vitcli.cli.models import describe_checks, named_files, open_classifier
     from vitcli.cli.records import STDIN
     from vitcli.cli.streaming import PIPE_CLOSED, Tally
     from vitcli.cli.terminal import data_stream, reporting
@@ -129,5 +129,5 @@ def search(
                 destination.complete()
         except BrokenPipeError:
             raise typer.Exit(PIPE_CLOSED) from None
-        tally.summarise(f"{len(best)} found", found.passed_over())
+        tally.summarise(f"{len(best)} found", describe_checks(classifier) + found.passed_over())
     raise typer.Exit(1 if tally.failed else 0)

@@ -203,9 +203,9 @@ class Monitor:
         self.allowance = share * self.criterion.allowed
 
     def _is_familiar(self) -> bool:
-        stored, usual = self.stages[self.first_stage].errors, self._usual[self.first_stage]
+        stored, known = self.stages[self.first_stage].errors, self._errors[self.first_stage]
         return self._rerun_share <= FAMILIAR_RERUNS and all(
-            size <= FAMILIAR_ERRORS * stored.get(name, 0.0) for name, size in usual.items()
+            size <= FAMILIAR_ERRORS * stored.get(name, 0.0) for name, (size, _) in known.items()
         )
 
     def _start_afresh(self, stage: int) -> None:
