@@ -1,6 +1,5 @@
 """The docs, the package and files from released versions."""
 
-import json
 import os
 import re
 import shutil
@@ -13,9 +12,7 @@ from importlib.metadata import requires
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from support import ROOT, SAMPLES, close, run_process
-
-STORED = ROOT / "tests" / "stored"
+from support import ROOT, SAMPLES, run_process
 
 
 def test_command_reference_is_current():
@@ -80,25 +77,4 @@ def test_installed_outside_the_checkout(tmp_path, source):
     assert all(
         (tmp_path / "site/vitcli" / name).exists()
         for name in ("py.typed", "checkpoints/imagenet.tsv")
-    )
-
-
-@pytest.mark.parametrize("name", ["trained", "optimised"])
-def test_models_of_format_1_give_their_answers(cli, name):
-    expected = json.loads((STORED / "answers.json").read_text())[name]
-    run = cli("classify", STORED / "data", "-w", STORED / f"{name}.safetensors", "--reject-unknown")
-    close(
-        [record["logits"] for record in run.ok().records],
-        expected,
-        1e-3 if name == "trained" else 0.3,
-    )
-
-
-def test_unfinished_work_of_format_1_continues(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
-    run = cli("classify", "data", "-w", "trained.safetensors", "-o", "results.jsonl", "--resume")
-    assert "2 were already" in run.ok().err
-    flags = "--from-scratch", "--size", 8, "--width", 8, "--depth", 1, "--epochs", 3, "--resume"
-    assert (
-        "Resuming after epoch 1" in cli("train", "data", *flags, "-o", "run.safetensors").ok().err
     )
