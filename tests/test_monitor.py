@@ -9,7 +9,7 @@ import pytest
 from vitcli.classes.criteria import BestClass, Choice, Closeness, Regression, Sides
 from vitcli.engines import Outputs
 from vitcli.engines.checked import CheckedRun
-from vitcli.engines.monitor import Checks
+from vitcli.engines.monitor import Checks, Monitor
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import PAUSE, Source
 from vitcli.spec import Stage
@@ -128,3 +128,12 @@ def test_a_lossy_result_that_is_not_finite_goes_on():
     values[0, 20], values[:2, 30] = np.nan, np.inf
     answers, _ = run(values)
     assert np.isfinite(answers).all() and (answers[30] == values[2, 30]).all()
+
+
+def test_a_few_small_errors_of_an_unstored_kind_are_not_trusted():
+    monitor = Monitor(STAGES, Choice(0.03, {"words": BestClass(lambda row: row.logits)}))
+    lossy, exact = (Outputs(np.array([margin, 0]), None) for margin in (2.0, 1.95))
+    for _ in range(3):
+        monitor.learn(monitor.judge(None, 1), {0: lossy, 1: lossy, 2: exact}, 0.0)
+    close_call = Outputs(np.array([0.5, 0]), None)
+    assert monitor.judge(None, 1).accepts(1, close_call) is None

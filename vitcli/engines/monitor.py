@@ -216,10 +216,13 @@ class Monitor:
     def _usual_errors(self) -> list[Sizes]:
         """Against the exact model: a stage has the errors of those after it too."""
         usual: list[Sizes] = []
-        for known in reversed(self._errors):
-            # Few samples tend to miss the large errors, and the stored ones are of other pictures.
+        for stage, known in zip(reversed(self.stages), reversed(self._errors), strict=True):
+            # Few samples tend to miss the large errors, the more so with no stored size to start
+            # from. And a size that is too small brings no re-runs that would correct it.
             own = {
-                k: size * (1 + 4 / n**1.5) for k, (size, n) in known.items() if n >= FEWEST_SAMPLES
+                k: size * (1 + (4 / n**1.5 if k in stage.errors else 8 / n))
+                for k, (size, n) in known.items()
+                if n >= FEWEST_SAMPLES
             }
             later = usual[0] if usual else dict.fromkeys(own, 0.0)
             usual.insert(
