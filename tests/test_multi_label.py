@@ -36,7 +36,8 @@ def read(tmp_path, text, **options):
         CELLS.replace(";", " | "),
         'path,label\na.png,"glass, dirty"\nb.png,glass\nc.png,"dirty,paper"\nd.png,paper\n',
         "path,tags\n" + "".join(f'{name},"{sorted(own)}"\n' for name, own in EXPECTED.items()),
-        "path,label\n" + "".join(f"{n},{one}\n" for n, own in EXPECTED.items() for one in own),
+        "path,label\n"
+        + "".join(f"{n},{one}\n" for n, own in EXPECTED.items() for one in sorted(own)),
         "path,label,Label 2\na.png,glass,dirty\nb.png,glass,\nc.png,paper,dirty\nd.png,paper\n",
         "id;file;glass;paper;dirty\n7;a.png;1;0;1\n8;b.png;1.0;;0\n9;c.png;0;1;TRUE\n5;d.png;0;1;0",
         json.dumps([{"path": name, "labels": sorted(own)} for name, own in EXPECTED.items()]),
