@@ -60,11 +60,11 @@ def test_two_nodes_lose_and_repeat_nothing_when_a_worker_is_killed(cli, cluster,
         start_process(*command, stdin=stdin, env=os.environ | LOOPBACK_ONLY) as driver,
     ):
         wait_until(lambda: output.exists() and output.stat().st_size, 180)
-        workers = workers_under(pid)
-        os.kill(workers[0], signal.SIGKILL)
+        wait_until(lambda: len(workers_under(pid)) == 2, 180)  # one may start after the other
+        os.kill(workers_under(pid)[0], signal.SIGKILL)
         written_by_then = output.read_bytes().count(b"\n")
         out, err = driver.communicate(timeout=180)
-    assert len(workers) == 2 and written_by_then < len(expected) / 2
+    assert written_by_then < len(expected) / 2
     assert (driver.returncode, out) == (1, b""), err
     assert_same(json_lines(output.read_bytes()), expected, "logits")
 

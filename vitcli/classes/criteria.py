@@ -31,7 +31,7 @@ class Choice(Criterion):
     allowed: float
     margins: dict[str, Margin]
     measure: str = "agreement"
-    surprise = 16
+    surprise, scatter = 16, 8
 
     def loss(self, answer: Outputs, exact: Outputs) -> float:
         return float(not all(margin(answer, exact) >= 0 for margin in self.margins.values()))
@@ -63,7 +63,7 @@ class Closeness(Criterion):
 
     allowed: float
     measure: str = "mean cosine"
-    surprise = 3
+    surprise, scatter = 3, 1
 
     def loss(self, answer: Outputs, exact: Outputs) -> float:
         return max(0.0, 1 - float(unit_length(answer.embeddings) @ unit_length(exact.embeddings)))

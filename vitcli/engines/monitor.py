@@ -43,6 +43,8 @@ class Criterion(ABC):
     """The mean loss that the run may have."""
     surprise: ClassVar[float]
     """An error of this many times the usual size means that the pictures have changed."""
+    scatter: ClassVar[float]
+    """With no stored size, the mean of n errors is raised by this over n."""
 
     @abstractmethod
     def loss(self, answer: Outputs, exact: Outputs) -> float: ...
@@ -220,7 +222,7 @@ class Monitor:
             # Few samples tend to miss the large errors, the more so with no stored size to start
             # from. And a size that is too small brings no re-runs that would correct it.
             own = {
-                k: size * (1 + (4 / n**1.5 if k in stage.errors else 8 / n))
+                k: size * (1 + (4 / n**1.5 if k in stage.errors else self.criterion.scatter / n))
                 for k, (size, n) in known.items()
                 if n >= FEWEST_SAMPLES
             }
