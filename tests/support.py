@@ -31,6 +31,7 @@ from vitcli.spec import Form, Promise
 ROOT = Path(__file__).parent.parent
 DATA = ROOT.parent / "shared" / "data"
 SAMPLES = ROOT / "sample_weights"
+STORED = ROOT / "tests" / "stored"
 VITCLI = [sys.executable, "-m", "vitcli"]
 
 needs_data = pytest.mark.skipif(

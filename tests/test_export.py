@@ -5,12 +5,10 @@ import sys
 
 import pytest
 from exported import check_export
-from support import ROOT, SAMPLES
+from support import SAMPLES, STORED
 from tiny_checkpoints import save
 
 from vitcli import Classifier
-
-STORED = ROOT / "tests" / "stored"
 
 
 @pytest.mark.parametrize(

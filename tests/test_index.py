@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 from support import (
-    ROOT,
+    STORED,
     FiveTensorModel,
     close,
     noise_picture,
@@ -27,8 +27,6 @@ from vitcli import Classifier
 from vitcli.engines import LoadedModel
 from vitcli.engines.engine import Engine
 from vitcli.images.preprocessing import Loader
-
-STORED = ROOT / "tests" / "stored"
 
 
 @pytest.fixture

@@ -5,12 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
-from support import ROOT, close
+from support import STORED, close
 
 from vitcli import Classifier
 from vitcli.images.sources import Source
 
-STORED = ROOT / "tests" / "stored"
 FOLDERS = {1: STORED, 2: STORED / "2"}
 
 
