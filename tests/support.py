@@ -113,7 +113,7 @@ def lossy_file(source, path, stages, agreement=0.9, narrowing_price=1e3):
     size, floats = model.spec.preprocessing.size, packed(model.checkpoint.read_tensors())
     pixels = np.stack([np.asarray(smooth_picture(seed, *size)) for seed in range(24)])
     narrows = any(stage.narrowed for stage in stages)
-    calibration = Calibration(floats, pixels, Watcher(model.spec, torch.float32, SILENT), narrows)
+    calibration = Calibration(floats, pixels, Watcher(model.spec, False, SILENT), narrows)
     stored = calibration.int8([]) | calibration.narrow([1.0] * 99, narrowing_price, [])
     stages = [replace(s, form=s.form or Form(), cost=(n + 1) / 8) for n, s in enumerate(stages)]
     spec = replace(model.spec, stages=tuple(stages), promise=Promise(agreement))

@@ -19,11 +19,11 @@ from vitcli.images.sources import Source
 from vitcli.progress import SILENT
 from vitcli.spec import Precision
 from vitcli.training import Recipe, duplicates
-from vitcli.training.backbone import is_faithful
 from vitcli.training.calibration import best_thresholds, calibrate
 from vitcli.training.examples import Example
-from vitcli.training.head import Head, Heads
+from vitcli.training.head import AS_ONE, Head, Heads
 from vitcli.training.held_out import HeldOut
+from vitcli.training.lossy_forms import is_faithful
 from vitcli.training.splitting import Split, folds, hold_out
 from vitcli.training.targets import Objective
 from vitcli.training.tasks import FineTuning
@@ -65,7 +65,7 @@ def test_mean_score_is_the_accuracy_on_new_pictures(is_noise):
     digits, labels = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(labels))
     digits, labels = digits[order], labels if is_noise else labels[order]
-    whole, heads = split_of(labels[:100]), Heads([by_digest(digits)], Recipe(), 1, SILENT)
+    whole, heads = split_of(labels[:100]), Heads([by_digest(digits)], Recipe(), AS_ONE, SILENT)
     penalty, held_out = heads.cross_validate(list(folds(whole, {}, 0)), 1e-3, "")
     logits = heads.fitted(heads.task(whole), penalty).head.logits(
         torch.tensor(digits[100:]).float()

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from vitcli.spec import LATER_FIELDS, ModelSpec, Overrides
+from vitcli.spec import LATER_FIELDS, ModelSpec, Overrides, Size
 from vitcli.storage.cache import key_of
 from vitcli.storage.pinning import PinnedFile
 from vitcli.vectors import Tensors
@@ -51,6 +51,8 @@ class Checkpoint:
     """In words, which tensors were taken where there was a choice."""
     choices: tuple[str, ...] = ()
     """What else changes the answers. Most models have none, which keeps their fingerprints."""
+    stored_grid: Size = (0, 0)
+    """The patches that a published model has positions for, which may be more than it is given."""
 
     @property
     def public_name(self) -> str:

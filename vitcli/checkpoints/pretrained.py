@@ -109,4 +109,5 @@ def pretrained_checkpoint(
         parameters=claims.parameters(),
         origins=origins,
         why_headless=f"has {'an all-zero' if zeroed else 'no'} classifier head",
+        stored_grid=tower.stored_grid,
     )

@@ -54,7 +54,9 @@ class TrainedOn:
         return b"".join(sorted(self._prefixes | {bytes.fromhex(d)[:PREFIX_BYTES] for d in digests}))
 
 
-def within_class_axes(embeddings: Array, targets: Array) -> tuple[Array, Array]:
+def within_class_axes(
+    embeddings: Array, targets: Array, shrinkage: float = SHRINKAGE
+) -> tuple[Array, Array]:
     """Axes of variation within classes, as rows and largest first, and how to damp each."""
     means = _class_sums(embeddings, targets) / np.bincount(targets)[:, None]
     covariance = np.zeros((embeddings.shape[1],) * 2)
@@ -62,7 +64,7 @@ def within_class_axes(embeddings: Array, targets: Array) -> tuple[Array, Array]:
         residuals = embeddings[at : at + ROWS_AT_ONCE] - means[targets[at : at + ROWS_AT_ONCE]]
         covariance += residuals.T @ residuals
     variances, axes = np.linalg.eigh(covariance)
-    floor = SHRINKAGE * variances.mean() + 1e-12
+    floor = shrinkage * variances.mean() + 1e-12
     return axes.T[::-1], np.sqrt(floor / (variances[::-1].clip(0) + floor))
 
 

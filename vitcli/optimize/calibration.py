@@ -1,7 +1,7 @@
 """From a few pictures to the stored values of lossy stages: int8 grids and narrowed directions."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from vitcli.model.lossy import INT8, NARROW, narrowed, weight_steps
 from vitcli.optimize.narrowing import Narrowing
 from vitcli.optimize.quantising import InputStatistics, input_grid, pixel_grid, rounding_harm
 from vitcli.optimize.watching import Watcher
+from vitcli.progress import SILENT
+from vitcli.spec import ModelSpec
 from vitcli.vectors import Array, Tensors
 
 # Pictures for each purpose, for a model of 196 patches; models with fewer take more.
@@ -29,18 +31,7 @@ class Calibration:
         self._pixels = pixels[trials : trials + CALIBRATION_PICTURES * scale]
         self._narrowing = Narrowing(floats, spec.architecture.encoder.depth) if narrows else None
         watcher.progress.start("Calibrating", trials + len(self._pixels))
-        statistics: dict[str, InputStatistics] = {}
-        for seen in watcher.layers(floats, self._pixels):
-            for name, layer in seen.items():
-                statistics[name] = InputStatistics.of(layer.inputs, statistics.get(name))
-            if self._narrowing:
-                self._narrowing.learn(seen)
-        options = {
-            name: [input_grid(floats[f"{name}.weight"], seen, floor) for floor in RANGE_FLOORS]
-            for name, seen in statistics.items()
-        }
-        if "patch" in options and pixels.dtype == np.uint8:
-            options["patch"] = [pixel_grid(statistics["patch"], spec.preprocessing)]
+        options = _grid_options(floats, _statistics(self._learnt()), pixels, spec, RANGE_FLOORS)
         self.grids: Tensors = {}
         self.harm: dict[str, float] = {}
         """The squared error that each layer adds to the answer, to first order."""
@@ -73,18 +64,25 @@ class Calibration:
         if not (bases := self._narrowing.bases(shares, price) if self._narrowing else {}):
             return {}
         tensors, depth = narrowed(self.floats, bases), 1 + max(int(k.split(".")[1]) for k in bases)
-        statistics: dict[str, InputStatistics] = {}
         self._watcher.progress.start("Narrowing", len(self._pixels))
-        for inputs in self._watcher.inputs(tensors, self._pixels, depth):
-            for name, x in inputs.items():
-                if tensors[f"{name}.weight"] is not self.floats.get(f"{name}.weight"):
-                    statistics[name] = InputStatistics.of(x, statistics.get(name))
+        changed = {k for k, tensor in tensors.items() if tensor is not self.floats.get(k)}
+        statistics = _statistics(
+            {name: x for name, x in inputs.items() if f"{name}.weight" in changed}
+            for inputs in self._watcher.inputs(tensors, self._pixels, depth)
+        )
         grids = {
             f"{INT8}.{name}": input_grid(tensors[f"{name}.weight"], seen, RANGE_FLOORS[-1])
             for name, seen in statistics.items()
             if name not in spared
         }
         return {f"{NARROW}.{name}": tensor for name, tensor in (bases | grids).items()}
+
+    def _learnt(self) -> Iterator[Tensors]:
+        """The layers' inputs, from a pass that also teaches narrowing."""
+        for seen in self._watcher.layers(self.floats, self._pixels):
+            if self._narrowing:
+                self._narrowing.learn(seen)
+            yield {name: layer.inputs for name, layer in seen.items()}
 
     def _harms(self, options: dict[str, list[Tensor]], pixels: Array) -> Tensors:
         row_steps = {
@@ -99,3 +97,35 @@ class Calibration:
             if self._narrowing:
                 self._narrowing.weigh(seen)
         return harms
+
+
+def quick_int8(floats: Tensors, pixels: Array, spec: ModelSpec, bfloat16: bool) -> Tensors:
+    """Every layer's grid from its ranges alone, for a caller that checks the result."""
+    watcher = Watcher(spec, bfloat16, SILENT)
+    statistics = _statistics(watcher.inputs(floats, pixels, spec.architecture.encoder.depth))
+    options = _grid_options(floats, statistics, pixels, spec, RANGE_FLOORS[1:2])
+    return {f"{INT8}.{name}": grid for name, (grid,) in options.items()}
+
+
+def _statistics(batches: Iterable[Tensors]) -> dict[str, InputStatistics]:
+    statistics: dict[str, InputStatistics] = {}
+    for inputs in batches:
+        for name, x in inputs.items():
+            statistics[name] = InputStatistics.of(x, statistics.get(name))
+    return statistics
+
+
+def _grid_options(
+    floats: Tensors,
+    statistics: dict[str, InputStatistics],
+    pixels: Array,
+    spec: ModelSpec,
+    floors: Sequence[float],
+) -> dict[str, list[Tensor]]:
+    options = {
+        name: [input_grid(floats[f"{name}.weight"], seen, floor) for floor in floors]
+        for name, seen in statistics.items()
+    }
+    if "patch" in options and pixels.dtype == np.uint8:
+        options["patch"] = [pixel_grid(statistics["patch"], spec.preprocessing)]
+    return options

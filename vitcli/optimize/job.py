@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from vitcli.checkpoints.native import save_native
 from vitcli.classes.criteria import Closeness, criterion_for
 from vitcli.classes.scores import Classes
@@ -96,7 +94,7 @@ def _optimize(
     floats = {name: tensor.float() for name, tensor in packed(checkpoint.read_tensors()).items()}
     merge = merge and spec.architecture.encoder.depth > 1 and spec.num_patches > 2 * FEWEST_PATCHES
     bfloat16 = has_bfloat16(model)
-    watcher = Watcher(spec, torch.bfloat16 if bfloat16 else torch.float32, progress)
+    watcher = Watcher(spec, bfloat16, progress)
     calibration, bench = Calibration(floats, seen, watcher, merge), Bench(model, floats, progress)
     _, exact_seconds = bench.time(
         model.engine, seen[: 4 * model.engine.workers * model.engine.batch_size], "Timing"

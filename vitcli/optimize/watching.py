@@ -31,8 +31,8 @@ class Seen(NamedTuple):
 @dataclass(frozen=True)
 class Watcher:
     spec: ModelSpec
-    dtype: torch.dtype
-    """Of the blocks' products. Ranges and directions need no more than bfloat16."""
+    bfloat16: bool
+    """For the blocks' products. Ranges and directions need no more."""
     progress: Progress
 
     def inputs(self, tensors: Tensors, pixels: Array, depth: int) -> Iterator[Tensors]:
@@ -73,9 +73,8 @@ class Watcher:
 
             return product
 
-        lowered = {
-            k: v.to(self.dtype) if k.startswith("blocks.") else v for k, v in tensors.items()
-        }
+        dtype = torch.bfloat16 if self.bfloat16 else torch.float32
+        lowered = {k: v.to(dtype) if k.startswith("blocks.") else v for k, v in tensors.items()}
         weights = assemble(lowered, self.spec.architecture.encoder.depth, tap)
         weights = replace(weights, blocks=weights.blocks[:depth])
         for batch in torch.from_numpy(pixels).split(

@@ -1,19 +1,15 @@
-"""How a backbone is run for training: on whole pictures, and as fast as does no harm."""
+"""The backbone as training uses it: on whole pictures, or cut off before the tuned blocks."""
 
 import logging
 from dataclasses import replace
 
-import numpy as np
-
 from vitcli.checkpoints import Checkpoint, open_checkpoint
 from vitcli.engines import LoadedModel
-from vitcli.engines.choosing import uses_openvino
-from vitcli.spec import Pooling, Precision, Resize
-from vitcli.vectors import Array, Tensors
+from vitcli.spec import Pooling, Resize
+from vitcli.vectors import Tensors
 
-GROWTH = 1.25
-# Of the spread between the pictures compared, feature by feature.
-MAX_FEATURE_ERROR = 0.1
+# Accuracy rises with the patches on a side, but past this attention takes most of the time.
+MOST_PATCHES_A_SIDE = 28
 AFTER_THE_BLOCKS = ("final_norm.", "pool.", "probe", "pooled_norm.", "projection.", "head.")
 
 log = logging.getLogger(__name__)
@@ -22,42 +18,23 @@ log = logging.getLogger(__name__)
 def seeing_whole_pictures(model: LoadedModel, may_grow: bool) -> LoadedModel:
     """Stretching in place of the checkpoint's centre crop, unless the user chose how to resize."""
     own, checkpoint = model.spec.preprocessing, model.checkpoint
-    zooms = own.resize_to not in (None, own.size)
-    if checkpoint.overrides.resize or not (zooms or own.resize == Resize.CROP):
+    crops = own.resize == Resize.CROP or own.resize_to not in (None, own.size)
+    if checkpoint.overrides.resize or not crops:
         return model
-    # Things look smaller without the crop's zoom, which costs accuracy unless the input grows.
-    if may_grow and zooms and checkpoint.origins.get("size") not in (None, "--size", "metadata"):
-        height, width = (round(GROWTH * n) * model.spec.architecture.patch for n in model.spec.grid)
-        larger = replace(checkpoint.overrides, size=(height, width))
+    side = min(*checkpoint.stored_grid, MOST_PATCHES_A_SIDE)
+    # Only a backbone that has learnt on larger pictures gains from them.
+    if may_grow and side > max(model.spec.grid) and not checkpoint.overrides.size:
+        pixels, work = side * model.spec.architecture.patch, side**2 / model.spec.num_patches
+        log.info(
+            "Pictures are seen at %d pixels, which is more accurate. With --size %d, training and "
+            "the model are about %.0f times as fast.",
+            *(pixels, own.size[0], work),
+        )
+        larger = replace(checkpoint.overrides, size=(pixels, pixels))
         checkpoint = open_checkpoint(checkpoint.name, larger)
         own = checkpoint.spec.preprocessing
     whole = replace(own, resize=Resize.STRETCH, resize_to=own.size)
     return _with(model, replace(checkpoint, spec=replace(checkpoint.spec, preprocessing=whole)))
-
-
-def lossy_form(model: LoadedModel, device: str) -> LoadedModel | None:
-    """In bfloat16 on the compiled engine, which stays with float32 on a CPU that lacks it."""
-    options = model.options
-    if (
-        not uses_openvino(options, device)
-        or model.spec.stages
-        or options.precision != Precision.FLOAT32
-    ):
-        return None
-    return replace(
-        model,
-        loader=replace(model.loader, fast_decode=True),
-        options=replace(options, precision=Precision.BFLOAT16),
-    )
-
-
-def is_faithful(lossy: dict[str, Array], exact: dict[str, Array]) -> bool:
-    """Rounding is harmless unless the pictures differ by little more than it."""
-    truth = np.stack(list(exact.values()))
-    errors = np.stack([lossy[digest] for digest in exact]) - truth
-    error = np.sqrt((errors**2).mean(0)) / truth.std(0).clip(1e-12)
-    log.debug("Lossy features are off by %.3f of their spread.", np.median(error))
-    return bool(np.median(error) < MAX_FEATURE_ERROR)
 
 
 def first_blocks(model: LoadedModel, tensors: Tensors, depth: int) -> LoadedModel:

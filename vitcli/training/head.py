@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vitcli.classes.novelty import within_class_axes
+from vitcli.classes.novelty import SHRINKAGE, within_class_axes
 from vitcli.progress import Progress
 from vitcli.training.examples import Example, label_sets
 from vitcli.training.held_out import HeldOut
@@ -21,6 +22,17 @@ PENALTIES = (1.0, 1e-1, 1e-2, 1e-3)
 ENOUGH_TO_CHOOSE = 2000
 WEIGHTS_PER_THREAD = 100_000
 STEPS_PER_EPOCH, MAX_BATCH = 8, 512
+
+
+class Whitening(NamedTuple):
+    weights: tuple[float, ...]
+    """Of each pooled token in an embedding. Whitening each by itself generalises better."""
+    shrinkage: float
+
+
+AS_ONE = Whitening((1.0,), SHRINKAGE)
+# The patches' mean holds the background too.
+CLASS_TOKEN_FIRST = Whitening((1.0, 0.5), 1.0)
 
 Features = list[dict[str, Array]]
 """For each view, embeddings by digest. The first view is not augmented."""
@@ -57,8 +69,9 @@ class Head:
 
 
 class HeadTask(Task):
-    def __init__(self, split: Split, features: Features, balance: bool, parts: int) -> None:
-        """`parts` pooled tokens make an embedding. Whitening each by itself generalises better."""
+    def __init__(
+        self, split: Split, features: Features, balance: bool, whitening: Whitening
+    ) -> None:
         super().__init__(split, balance)
         views = [view for view in features for _ in split.train]
         rows = [
@@ -70,11 +83,13 @@ class HeadTask(Task):
         mean, spread = inputs.mean(0), inputs.std(0).clamp(min=1e-6)
         standard, kinds = inputs.sub_(mean).div_(spread), label_sets(split.train * len(features))
         dampings = []
-        for part in standard.chunk(parts, 1):
-            axes, factors = within_class_axes(part.numpy(), kinds)
+        for part, weight in zip(
+            standard.chunk(len(whitening.weights), 1), whitening.weights, strict=True
+        ):
+            axes, factors = within_class_axes(part.numpy(), kinds, whitening.shrinkage)
             damping = torch.from_numpy(axes.T * factors @ axes).float()
             part.copy_(part @ damping)
-            size = part.square().mean().sqrt().clamp(min=1e-6)
+            size = part.square().mean().sqrt().clamp(min=1e-6) / weight
             part.div_(size)
             dampings.append(damping / size)
         self.head = Head(mean, torch.block_diag(*dampings) / spread[:, None], {})
@@ -117,11 +132,11 @@ class Heads:
 
     features: Features
     recipe: Recipe
-    parts: int
+    whitening: Whitening
     progress: Progress
 
     def task(self, split: Split) -> HeadTask:
-        return HeadTask(split, self.features, self.recipe.balance, self.parts)
+        return HeadTask(split, self.features, self.recipe.balance, self.whitening)
 
     def schedule(self, task: HeadTask, penalty: float) -> Schedule:
         batch_size = min(MAX_BATCH, max(2, len(task.train_targets) // STEPS_PER_EPOCH))

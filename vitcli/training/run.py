@@ -1,6 +1,7 @@
 """The three kinds of training, each from examples to fitted tensors."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,13 +18,13 @@ from vitcli.progress import Progress
 from vitcli.spec import KnownRegion, Pooling
 from vitcli.storage import cache
 from vitcli.storage.outputs import refuse_other_run
-from vitcli.training.backbone import is_faithful, lossy_form
 from vitcli.training.duplicates import Groups, near_duplicates
 from vitcli.training.examples import Example, rarest_labels
 from vitcli.training.features import embed_examples
-from vitcli.training.head import Features, Heads, stacked
+from vitcli.training.head import AS_ONE, CLASS_TOKEN_FIRST, Features, Heads, stacked
 from vitcli.training.held_out import HeldOut, Suspect
 from vitcli.training.loop import State, Task, fit, load_into
+from vitcli.training.lossy_forms import Sample, is_faithful, lossy_forms
 from vitcli.training.recipe import Recipe, Schedule
 from vitcli.training.records import Begun, RunRecords
 from vitcli.training.splitting import Split, folds, hold_out, split_examples
@@ -38,7 +39,6 @@ TUNING_AUGMENTED_SHARE = 0.5
 FROM_SCRATCH = Schedule(
     100, 32, learning_rate=2e-3, weight_decay=0.05, patience=40, label_smoothing=0.1
 )
-CHECKED_PICTURES = 6
 THUMBNAIL_SIDE = 8
 
 log = logging.getLogger(__name__)
@@ -80,8 +80,8 @@ class Run:
         split, groups = self._split(features[0])
         head_recipe = Recipe(seed=recipe.seed, balance=recipe.balance) if blocks else recipe
         pools_twice = backbone.spec.architecture.pooling == Pooling.CLASS_TOKEN_AND_MEAN
-        parts = 2 if pools_twice and not self._is_first_format else 1
-        heads = Heads(features, head_recipe, parts, self.progress)
+        whitening = CLASS_TOKEN_FIRST if pools_twice and not self._is_first_format else AS_ONE
+        heads = Heads(features, head_recipe, whitening, self.progress)
         whole = self._whole(split)
         trials = list(folds(whole, groups, recipe.seed)) if whole is not split else [split]
         penalty, held_out = heads.cross_validate(trials, head_recipe.weight_decay, "Validating")
@@ -92,7 +92,7 @@ class Run:
         )
         tensors = {
             name: tensor.float() if tensor.is_floating_point() else tensor
-            for name, tensor in packed(backbone.checkpoint.read_tensors()).items()
+            for name, tensor in packed(self.model.checkpoint.read_tensors()).items()
             if not name.startswith("head.")
         }
         task, has_improved = heads.task(split), True
@@ -189,22 +189,30 @@ class Run:
         def embed(model: LoadedModel, examples: list[Example], view: int = 0) -> dict[str, Array]:
             return embed_examples(model, self.names[0], examples, self.progress, self.recipe, view)
 
-        backbone = self.model
-        if lossy := None if exact or self._is_first_format else lossy_form(backbone, self.device):
-            backbone = lossy
+        backbone = self.model if exact or self._is_first_format else self._fastest_faithful(embed)
         plain = embed(backbone, self.examples[0])
         readable = [example for example in self.examples[0] if example.digest in plain]
-        if lossy and readable:
-            sample = sorted(readable, key=lambda example: example.digest)[:CHECKED_PICTURES]
-            # So few pictures do not repay compiling.
-            uncompiled = replace(self.model, options=replace(self.model.options, compile=False))
-            if not is_faithful(plain, embed(uncompiled, sample)):
-                log.info("These pictures differ too little for bfloat16, so float32 is used.")
-                backbone, plain = self.model, embed(self.model, readable)
         for name, examples in zip(self.names[1:], self.examples[1:], strict=True):
             plain |= embed_examples(backbone, name, examples, self.progress, self.recipe)
         views = [embed(backbone, readable, view + 1) for view in range(self.recipe.views)]
         return backbone, [plain, *views]
+
+    def _fastest_faithful(
+        self, embed: Callable[[LoadedModel, list[Example]], dict[str, Array]]
+    ) -> LoadedModel:
+        model = self.model
+        checked, calibrating = Sample.of(model, self.examples[0])
+        # Tuned blocks read every token, and an index is for other runs too.
+        if self.recipe.unfreeze or model.index:
+            calibrating = []
+        if checked and (forms := lossy_forms(model, self.device, calibrating)):
+            # So few pictures do not repay compiling.
+            exact = embed(replace(model, options=replace(model.options, compile=False)), checked)
+            for form in forms:
+                if is_faithful(embed(form, checked), exact):
+                    return form
+            log.info("These pictures differ too little for bfloat16, so float32 is used.")
+        return model
 
     def _thumbnails(self) -> dict[str, Array]:
         """Of the readable pictures, to find near-duplicates where there are no features."""
