@@ -34,7 +34,8 @@ def halves(paths):
 
 def trained(fruit):
     if not (path := WORK / "fruit.safetensors").exists():
-        timed([*VITCLI, "train", fruit / "train", "-w", "facebook/dinov2-small", "-o", path])
+        backbone = "-w", "facebook/dinov2-small", "--size", 224
+        timed([*VITCLI, "train", fruit / "train", *backbone, "-o", path])
     return path
 
 
@@ -51,9 +52,11 @@ def main(photos, fruit, chosen):
         "DINOv2-S": (lambda: trained(fruit), []),
         "SigLIP": (lambda: "google/siglip-base-patch16-224", in_words),
     }
-    print(f"| Model | Tuned on | {' | '.join(sets)} |\n| --- | --- |{' ---: |' * len(sets)}")
-    folders = {title: linked(f"run {title}", run) for title, (_, run) in sets.items()}
-    few = linked("few", sets["ImageNet"][0][:40])
+    runs = {title: run for title, (_, run) in sets.items()}
+    runs["in turn"] = [path for run in runs.values() for path in run[:: len(sets)]]
+    print(f"| Model | Tuned on | {' | '.join(runs)} |\n| --- | --- |{' ---: |' * len(runs)}")
+    folders = {title: linked(f"run {title}", run) for title, run in runs.items()}
+    few = linked("few", sets["ImageNet"][0][:2])
     for name, tuned_on in [row.split(":") for row in chosen] or product(models, sets):
         source, flags = models[name][0](), models[name][1]
         path, cells = optimised_file(source, sets[tuned_on][0]), []

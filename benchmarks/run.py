@@ -1,6 +1,7 @@
 """vitcli beside its peers on a CPU: run.py CASE... --photos FOLDER. See docs/benchmarks.md."""
 
 import argparse
+import compileall
 import json
 import shutil
 import statistics
@@ -143,26 +144,30 @@ def all_peers():
 
 def large_photos():
     commands = {"vitcli optimize": classify(fast()), "OpenVINO + NNCF int8": nncf()}
-    large = twelve_megapixels(judged[:100])
+    large = twelve_megapixels(judged[::2])
     exact = remembered([*classify(BASE), large]).vectors()
-    many = linked("many", sorted(large.iterdir()) * 5)
-    compare("ViT-B/16, 12 megapixels", commands, many, options.rounds, np.tile(exact, (5, 1)))
+    many = linked("many", sorted(large.iterdir()) * 12)
+    compare("ViT-B/16, 12 megapixels", commands, many, options.rounds, np.tile(exact, (12, 1)))
 
 
 def phone_photos():
     """Each form of the same pictures, against exact decoding of the plain JPEGs."""
-    plain = sorted(twelve_megapixels(judged[:100]).iterdir())[:40]
-    turned, heic = as_phones_save(plain, ".jpg"), as_phones_save(plain[:12], ".heic")
+    large = sorted(twelve_megapixels(judged[::2]).iterdir())
+    plain, heic, answers = large[:40], as_phones_save(large[::3], ".heic"), {}
+    turned = as_phones_save(plain, ".jpg")
     timed(classify(TINY, plain[0]))
     runs = {
         "sRGB JPEG": (plain * 4, []),
         "Display P3 JPEG, turned": (turned * 4, []),
-        "HEIC": (heic * 2, []),
-        "HEIC, --fast-decode": (heic * 20, ["--fast-decode"]),
+        "HEIC": (heic, []),
+        "HEIC, --fast-decode": (heic * 4, ["--fast-decode"]),
     }
     for name, (paths, flags) in runs.items():
         run = timed(classify(TINY, linked("photos", paths), *flags))
         print(f"{name}: {len(paths) / run.seconds:.1f} img/s", flush=True)
+        answers[name] = run.vectors()[: len(heic)].argmax(1)
+    same = answers["HEIC"] == answers["HEIC, --fast-decode"]
+    print(f"HEIC thumbnails keep the top class of {same.mean():.1%} of {len(same)} pictures")
 
 
 def new_words():
@@ -268,6 +273,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--timm-python", default=HERE.parent / ".venv-timm/bin/python")
     options = parser.parse_args()
+    compileall.compile_dir(HERE.parent / "vitcli", quiet=1)  # as pip has done for the peers
     photos = sorted(options.photos.glob("*.jpg"))
     # Calibration and search see one half; speed and agreement are judged on the other.
     tuning, judged = photos[::2], photos[1::2]

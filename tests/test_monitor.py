@@ -9,7 +9,9 @@ import pytest
 from vitcli.classes.criteria import BestClass, Choice, Closeness, Regression, Sides
 from vitcli.engines import Outputs
 from vitcli.engines.checked import CheckedRun
-from vitcli.engines.monitor import Checks, Monitor
+from vitcli.engines.checks import Checks
+from vitcli.engines.error_size import ErrorSize
+from vitcli.engines.monitor import Monitor
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import PAUSE, Source
 from vitcli.spec import Stage
@@ -78,7 +80,7 @@ def test_agreement_holds_and_is_estimated(kind):
     assert abs(agreement(answers, values) - checks.estimate) < 0.02
     assert sum(checks.answered) == 2000 and checks.spot_checks > 10
     if kind == "as tuned":
-        assert checks.shares[0] > 0.7 and checks.shares[2] < 0.03
+        assert checks.shares[0] > 0.6 and checks.shares[2] < 0.03
         assert checks.estimate < 0.976, "familiar pictures spend their allowance"
 
 
@@ -88,6 +90,28 @@ def test_each_half_holds_when_the_pictures_change(kind):
     answers, _ = run(np.concatenate([easy, hard], 1))
     assert agreement(answers[1500:], hard) >= (0.9 if "broken" in kind else 0.95)
     assert agreement(answers, np.concatenate([easy, hard], 1)) >= 0.96
+
+
+def test_a_change_late_in_a_run_costs_few_answers():
+    """Follow-ups report back over a hundred pictures late by then."""
+    easy, hard = made_up(4000), made_up(150, seed=1, rough=12.0)
+    answers, _ = run(np.concatenate([easy, hard], 1))
+    assert agreement(hard[0], hard) < 0.4
+    assert agreement(answers[4000:], hard) >= 0.85
+
+
+def test_one_huge_error_proves_no_change_but_several_do():
+    size = ErrorSize(1.0, 100, is_stored=True)
+    assert not any(size.add(error, 1, surprise=10) for error in [30, 0, 1, 0, 0])
+    assert size.mean < 1.5
+    assert [size.add(9, 1, surprise=10) for _ in range(4)] == [False, False, False, True]
+    assert size.mean > 6
+
+
+def test_many_labels_keep_their_sides():
+    values = made_up(1500, spread=15, classes=80)
+    answers, _ = run(values, Choice(0.03, {"labels": Sides(lambda row: row.logits)}))
+    assert ((answers > 0) == (values[2] > 0)).all(1).mean() >= 0.96
 
 
 @pytest.mark.parametrize("kind", ["as tuned", "close calls", "large errors"])

@@ -23,7 +23,7 @@ from vitcli import Classifier
 from vitcli.checkpoints import open_checkpoint
 from vitcli.engines import LoadedModel
 from vitcli.images.sources import Source
-from vitcli.training import loop
+from vitcli.training import loop, lossy_forms, run
 from vitcli.training.augmentation import augment
 from vitcli.training.recipe import AUGMENTATIONS, Schedule
 from vitcli.training.records import RunRecords
@@ -334,3 +334,24 @@ def test_run_begun_with_the_first_defaults_ends_with_them(
     cli(*command, "--resume", "--seed", 1).refused("differs in its options")
     assert "Resuming after epoch 1" in cli(*command, "--resume").ok().err
     assert open_checkpoint(output).spec.preprocessing.resize == "crop"
+
+
+@pytest.mark.parametrize("most_error", [10.0, 0.0])
+def test_int8_features_teach_an_exact_model_if_they_are_faithful(
+    cli, backbone, data, output, monkeypatch, most_error
+):
+    for name, value in {"INT8_FROM_PICTURES": 20, "MERGED_FROM_PATCHES": 1}.items():
+        monkeypatch.setattr(lossy_forms, name, value)
+    monkeypatch.setattr(lossy_forms, "MAX_FEATURE_ERROR", most_error)
+    (data / "red" / "broken.png").write_bytes(b"no picture")
+    used, embed = [], run.embed_examples
+    monkeypatch.setattr(
+        run, "embed_examples", lambda model, *rest: used.append(model) or embed(model, *rest)
+    )
+    done = cli("train", data, "-w", backbone, "-o", output).ok()
+    assert done.err.count("broken.png") == 1
+    assert bool(used[-1].spec.stages) == bool(most_error) != ("float32 is used" in done.err)
+    trained = Classifier(output)
+    whole = Classifier(backbone, resize="stretch", size=trained.model.spec.preprocessing.size)
+    close(*(next(model.embed(data / "blue")).embedding for model in (trained, whole)))
+    assert cli("eval", write_classes(data.parent / "new", seed=1), "-w", output).json["top1"] == 1

@@ -19,6 +19,7 @@ from vitcli.images.sources import Source
 from vitcli.progress import SILENT
 from vitcli.spec import Precision
 from vitcli.training import Recipe, duplicates
+from vitcli.training.backbone import seeing_whole_pictures
 from vitcli.training.calibration import best_thresholds, calibrate
 from vitcli.training.examples import Example
 from vitcli.training.head import AS_ONE, Head, Heads
@@ -161,3 +162,16 @@ def test_rounding_is_judged_against_the_differences_between_pictures():
     for size, expected in ((1, True), (0.02, False)):
         exact = common[0] + size * differences
         assert is_faithful(by_digest(exact + 0.01 * rounding), by_digest(exact)) == expected
+
+
+def test_only_a_backbone_with_positions_for_more_patches_sees_larger_pictures(backbone):
+    model = Classifier(backbone).model
+    patch, (rows, _) = model.spec.architecture.patch, model.spec.grid
+
+    def size(stored, model=model, may_grow=True):
+        told = replace(model, checkpoint=replace(model.checkpoint, stored_grid=(stored, stored)))
+        return seeing_whole_pictures(told, may_grow).spec.preprocessing.size[0] // patch
+
+    assert [size(stored) for stored in (rows, rows + 3, 37)] == [rows, rows + 3, 28]
+    assert size(37, may_grow=False) == rows
+    assert size(37, Classifier(backbone, size=2 * patch).model) == 2

@@ -15,8 +15,8 @@ from vitcli.classes.novelty import Novelty
 from vitcli.classes.scores import Classes
 from vitcli.classes.words import text_head
 from vitcli.engines import EngineOptions, LoadedModel, Outputs
+from vitcli.engines.checks import Checks, Criterion
 from vitcli.engines.loaded import Runner
-from vitcli.engines.monitor import Checks, Criterion
 from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError, WeightsError
 from vitcli.images.discovery import Discovery, Input

@@ -13,7 +13,7 @@ from unittest import mock
 
 from vitcli.checkpoints import open_checkpoint
 from vitcli.engines import EngineOptions, LoadedModel, Outputs
-from vitcli.engines.monitor import Checks, Criterion
+from vitcli.engines.checks import Checks, Criterion
 from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError, VitcliError
 from vitcli.images.preprocessing import Loader

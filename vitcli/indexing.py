@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vitcli.engines import LoadedModel, Outputs
+from vitcli.engines.checks import Checks
 from vitcli.engines.loaded import Runner
-from vitcli.engines.monitor import Checks
 from vitcli.engines.pipeline import Row, map_batches
 from vitcli.errors import ImageError
 from vitcli.images.sources import (

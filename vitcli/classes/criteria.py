@@ -8,20 +8,22 @@ import numpy as np
 
 from vitcli.classes.decision import Decision
 from vitcli.engines import Outputs
-from vitcli.engines.monitor import Criterion, Sizes
+from vitcli.engines.checks import Criterion, Sizes
 from vitcli.spec import Promise, Scoring
 from vitcli.vectors import Array, unit_length
 
 # Errors have heavier tails than Laplace's, which an infinite shape would give.
-TAIL_SHAPE = 10
+TAIL_SHAPE = 5
+# The boundaries that put an answer at risk. Their mean error is steadier than that of one.
+NEAREST = 3
 # A lossy stage tends to understate margins, which does no harm, so that side counts for less.
 HARMLESS_SIDE = 0.2
 # The rival explanation: of the answers that look sure, this share is wrong all the same.
 LOOKS_SURE, UNFORESEEN = 0.15, 0.1
 LEAST_WEIGHT, TINY = 0.05, 1e-9
 
-Margin = Callable[[Outputs, Outputs], float]
-"""How far the second row lies on the first one's side of a boundary; below zero, on the other."""
+Margins = Callable[[Outputs, Outputs], Array]
+"""How far the second row is on the first one's side of each boundary; below zero, on the other."""
 
 
 @dataclass
@@ -29,21 +31,24 @@ class Choice(Criterion):
     """Is kept while every margin stays above zero."""
 
     allowed: float
-    margins: dict[str, Margin]
+    margins: dict[str, Margins]
     measure: str = "agreement"
-    surprise, scatter = 16, 8
+    surprise, scatter = 10, 8
 
     def loss(self, answer: Outputs, exact: Outputs) -> float:
-        return float(not all(margin(answer, exact) >= 0 for margin in self.margins.values()))
+        return float(not all(of(answer, exact).min() >= 0 for of in self.margins.values()))
 
     def errors(self, answer: Outputs, better: Outputs) -> Sizes:
-        drops = {k: of(answer, answer) - of(answer, better) for k, of in self.margins.items()}
-        return {k: max((2 - HARMLESS_SIDE) * d, -HARMLESS_SIDE * d) for k, d in drops.items()}
+        return {k: _error(of(answer, answer), of(answer, better)) for k, of in self.margins.items()}
 
     def expected_loss(self, answer: Outputs, usual: Sizes) -> float:
         if self.margins.keys() - usual.keys():
             return math.inf
-        distances = (of(answer, answer) / (usual[k] + TINY) for k, of in self.margins.items())
+        distances = (
+            margin / (usual[k] + TINY)
+            for k, of in self.margins.items()
+            for margin in np.sort(of(answer, answer))[:NEAREST].tolist()
+        )
         chances = ((1 + far / TAIL_SHAPE) ** -(TAIL_SHAPE + 1) / 2 for far in distances)
         return 1 - math.prod(1 - chance for chance in chances)
 
@@ -53,7 +58,7 @@ class Choice(Criterion):
         return math.log(1 + UNFORESEEN / (expected_loss + TINY) if loss else 1 - UNFORESEEN)
 
     def weight(self, expected_loss: float) -> float:
-        # The closest calls have many rivals for the top, so their errors overstate the others'.
+        # The closest calls are the touchiest pictures, so their errors overstate the others'.
         return max(LEAST_WEIGHT, 1 - 2 * expected_loss) if math.isfinite(expected_loss) else 1.0
 
 
@@ -63,7 +68,7 @@ class Closeness(Criterion):
 
     allowed: float
     measure: str = "mean cosine"
-    surprise, scatter = 3, 1
+    surprise, scatter = 1, 1
 
     def loss(self, answer: Outputs, exact: Outputs) -> float:
         return max(0.0, 1 - float(unit_length(answer.embeddings) @ unit_length(exact.embeddings)))
@@ -96,9 +101,9 @@ class Regression(Closeness):
 class BestClass:
     values: Callable[[Outputs], Array]
 
-    def __call__(self, answer: Outputs, row: Outputs) -> float:
+    def __call__(self, answer: Outputs, row: Outputs) -> Array:
         best, values = self.values(answer).argmax(), self.values(row)
-        return float(values[best] - np.delete(values, best).max())
+        return np.asarray(values[best] - np.delete(values, best))
 
 
 @dataclass(frozen=True)
@@ -107,8 +112,8 @@ class Sides:
 
     values: Callable[[Outputs], Array | float]
 
-    def __call__(self, answer: Outputs, row: Outputs) -> float:
-        return float(np.min(np.copysign(1, self.values(answer)) * self.values(row)))
+    def __call__(self, answer: Outputs, row: Outputs) -> Array:
+        return np.atleast_1d(np.copysign(1, self.values(answer)) * self.values(row))
 
 
 def criterion_for(promise: Promise, decision: Decision) -> Criterion:
@@ -116,7 +121,7 @@ def criterion_for(promise: Promise, decision: Decision) -> Criterion:
     classes, logits, background = decision.classes, decision.logits, decision.background
     if classes.scoring == Scoring.RAW:
         return Regression(promise.mean_error)
-    margins: dict[str, Margin] = {}
+    margins: dict[str, Margins] = {}
     if classes.thresholds:
         least = _log_odds(np.maximum(classes.thresholds, decision.min_score or 0))
         margins["labels"] = Sides(lambda row: logits(row) - least)
@@ -133,6 +138,15 @@ def criterion_for(promise: Promise, decision: Decision) -> Criterion:
     if decision.novelty:
         margins["known"] = Sides(decision.known_margin)
     return Choice(1 - promise.agreement, margins)
+
+
+def _error(margins: Array, better: Array) -> float:
+    """The mean drop of the nearest margins, among which is one that was crossed from afar."""
+    nearest = margins.argsort(kind="stable")[:NEAREST]
+    if better.min() < 0 and better.argmin() not in nearest:
+        nearest[-1] = better.argmin()
+    drops = margins[nearest] - better[nearest]
+    return float(np.maximum((2 - HARMLESS_SIDE) * drops, -HARMLESS_SIDE * drops).mean())
 
 
 def _log_odds(score: Array | float) -> Array:

@@ -7,8 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from vitcli.engines.checks import Checks
 from vitcli.engines.engine import Engine, Outputs
-from vitcli.engines.monitor import Checks, Monitor, Verdict
+from vitcli.engines.monitor import Monitor, Verdict
 from vitcli.engines.pipeline import NOT_FINITE, Row, answer_batch, map_batches
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import PAUSE, Source, identified
@@ -39,6 +40,8 @@ class CheckedRun:
     def __init__(self, loader: Loader, engine: Engine, checks: Checks) -> None:
         self.loader, self.engine, self.checks = loader, engine, checks
         self.monitor = Monitor(engine.spec.stages, checks.criterion)
+        # Hears of every follow-up before a picture, so a change of pictures costs no whole lag.
+        self._hindsight = Monitor(engine.spec.stages, checks.criterion)
         self._pool = ThreadPoolExecutor(engine.workers, thread_name_prefix="vitcli")
         self._unwritten: deque[_Case] = deque()
         self._unlearnt: deque[tuple[int, _Case]] = deque()
@@ -75,7 +78,7 @@ class CheckedRun:
             self._unsent.append(case)
             self._unlearnt.append((number, case))
         else:
-            case.source, case.loss = case.source.emptied(), judged
+            case.loss = judged
 
     def _learn(self, until: int) -> None:
         while self._unlearnt and self._unlearnt[0][0] <= until:
@@ -86,12 +89,20 @@ class CheckedRun:
 
     def _settled(self, wait: bool) -> Iterator[Row]:
         while self._unwritten and (wait or self._unwritten[0].is_settled):
-            self._wait_for(case := self._unwritten.popleft())
+            case = self._unwritten[0]
+            if not case.verdict and isinstance(case.answer, Outputs):
+                case.verdict = self._hindsight.reconsider(case.answer, case.loss)
+                if case.verdict:
+                    case.follow_up = self._pool.submit(self._follow_up, [case])
+                    continue
+            self._wait_for(self._unwritten.popleft())
+            if case.verdict:
+                self._hindsight.learn(case.verdict, case.answers, case.loss)
             if isinstance(case.answer, Outputs):
                 self.checks.answered[case.stage] += 1
                 self.checks.expected_loss += case.loss
                 self.checks.spot_checks += bool(case.verdict and case.verdict.is_spot_check)
-            yield case.source, case.answer
+            yield case.source.emptied(), case.answer
 
     def _wait_for(self, case: _Case) -> None:
         if case.verdict and not case.follow_up:

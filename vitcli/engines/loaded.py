@@ -7,9 +7,9 @@ from pathlib import Path
 
 from vitcli.checkpoints import Checkpoint
 from vitcli.engines.checked import CheckedRun
+from vitcli.engines.checks import Checks
 from vitcli.engines.choosing import open_engine
 from vitcli.engines.engine import Engine, EngineOptions
-from vitcli.engines.monitor import Checks
 from vitcli.engines.pipeline import Row, run_pipeline
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import Source

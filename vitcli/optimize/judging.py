@@ -11,8 +11,8 @@ import numpy as np
 from vitcli.classes.criteria import Choice
 from vitcli.engines import Engine, LoadedModel, Outputs
 from vitcli.engines.checked import CheckedRun
+from vitcli.engines.checks import Checks, Criterion
 from vitcli.engines.engine import joined
-from vitcli.engines.monitor import Checks, Criterion
 from vitcli.engines.pipeline import Row
 from vitcli.errors import UsageError
 from vitcli.images.sources import Source

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from vitcli.engines import Outputs
-from vitcli.engines.monitor import SHARE_SPENT, Criterion, Sizes
+from vitcli.engines.checks import Criterion, Sizes
+from vitcli.engines.monitor import SHARE_SPENT
 from vitcli.vectors import Array
 
 FEWEST_IN_DOUBT, SHARE_IN_DOUBT = 32, 0.2
@@ -17,11 +18,11 @@ def expected_losses(criterion: Criterion, outputs: Outputs, usual: Sizes) -> Arr
     return np.array([criterion.expected_loss(outputs.rows(row), usual) for row in rows])
 
 
-def in_doubt(criterion: Criterion, outputs: Outputs) -> Array:
-    """The rows that a run would look at again, and so would measure errors on."""
+def in_doubt(criterion: Criterion, outputs: Outputs, share: float = SHARE_IN_DOUBT) -> Array:
+    """The rows that a run would first look at again, and so would measure errors on."""
     names = criterion.errors(outputs.rows(0), outputs.rows(0))
     losses = expected_losses(criterion, outputs, dict.fromkeys(names, 1.0))
-    count = max(FEWEST_IN_DOUBT, round(SHARE_IN_DOUBT * len(losses)))
+    count = max(FEWEST_IN_DOUBT, round(share * len(losses)))
     return np.argsort(-losses, kind="stable")[:count]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vitcli.engines import Outputs
-from vitcli.engines.monitor import Criterion
+from vitcli.engines.checks import Criterion
 from vitcli.optimize import planning
 from vitcli.optimize.calibration import Calibration
 from vitcli.optimize.schedules import relative_cost, schedule_for
@@ -95,7 +95,8 @@ class Search:
     def _in_front(self, stage: Stage, narrow: Tensors, base: Plan) -> Plan:
         (last,), description = base.trials, "Narrowed" if narrow else "Merged"
         trial = self.bench.trial(base.stored | narrow, stage, self.pixels, description)
-        doubtful = planning.in_doubt(self.criteria[0], trial.outputs)
+        # A run mixes close calls with spot checks, and here the better answers cost nothing.
+        doubtful = planning.in_doubt(self.criteria[0], trial.outputs, share=0.5)
         trial = self._measured(trial, doubtful, last.outputs.rows(doubtful))
         return self._plan([trial, last], base.stored | narrow, base.spared)
 
