@@ -45,6 +45,9 @@ class CompiledEngine(Engine):
 
     def compiled(self, from_pictures: bool, stage: int) -> Compiled:
         if (key := (from_pictures, stage)) not in self._compiled:
+            # A stage takes twice its memory while it opens, so the largest does not come last.
+            if self.spec.promise and 0 < stage < (exact := len(self.stages) - 1):
+                self.compiled(from_pictures, exact)
             with self._opening:
                 self._compiled[key] = self._compiled.get(key) or self._open(*key)
         return self._compiled[key]

@@ -28,7 +28,7 @@ LONGEST_UNCHECKED, SPOT_CHECK_WEIGHT = 36, 2.0
 # An answer is taken back if the checks just before it raise its expected loss by this factor.
 HINDSIGHT = 3.0
 # Log odds that a stage is wrong where it looks sure. Above the first, all its answers are checked.
-DISTRUSTED_FROM, MOST_DISTRUST = 1.0, 6.0
+DISTRUSTED_FROM, MOST_DISTRUST = 2.0, 6.0
 # The exact model checks once in this many pictures, where a re-run counts as several.
 EXACT_EVERY, RERUN_COUNTS_AS = 1000, 8
 

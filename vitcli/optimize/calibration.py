@@ -15,8 +15,9 @@ from vitcli.progress import SILENT
 from vitcli.spec import ModelSpec
 from vitcli.vectors import Array, Tensors
 
-# Pictures for each purpose, for a model of 196 patches; models with fewer take more.
-CALIBRATION_PICTURES, TRIAL_PICTURES = 40, 12
+# Pictures for each purpose, for a model of 196 patches; others take about as many patches.
+CALIBRATION_PICTURES, TRIAL_PICTURES, RANGE_PICTURES = 100, 20, 32
+LEAST_SCALE = 0.4
 RANGE_FLOORS = (0.99, 0.9, 0.5)
 # A trial of a few pictures understates clipping, so a narrower range has to win clearly.
 CLEAR_WIN = 2.0
@@ -26,9 +27,14 @@ HARM_KEPT_PER_LEVEL = 0.3
 class Calibration:
     def __init__(self, floats: Tensors, pixels: Array, watcher: Watcher, narrows: bool) -> None:
         spec, self.floats, self._watcher = watcher.spec, floats, watcher
-        scale = max(1, 196 // spec.num_patches)
-        trials = min(TRIAL_PICTURES * scale, len(pixels) // 3)
-        self._pixels = pixels[trials : trials + CALIBRATION_PICTURES * scale]
+        scale = max(196 / spec.num_patches, LEAST_SCALE)
+        trials, self._for_ranges = (
+            min(round(TRIAL_PICTURES * scale), len(pixels) // 3),
+            round(RANGE_PICTURES * scale),
+        )
+        self._pixels = pixels[trials:][
+            : round(CALIBRATION_PICTURES * scale) if narrows else self._for_ranges
+        ]
         self._narrowing = Narrowing(floats, spec.architecture.encoder.depth) if narrows else None
         watcher.progress.start("Calibrating", trials + len(self._pixels))
         options = _grid_options(floats, _statistics(self._learnt()), pixels, spec, RANGE_FLOORS)
@@ -64,11 +70,12 @@ class Calibration:
         if not (bases := self._narrowing.bases(shares, price) if self._narrowing else {}):
             return {}
         tensors, depth = narrowed(self.floats, bases), 1 + max(int(k.split(".")[1]) for k in bases)
-        self._watcher.progress.start("Narrowing", len(self._pixels))
+        pixels = self._pixels[: self._for_ranges]
+        self._watcher.progress.start("Narrowing", len(pixels))
         changed = {k for k, tensor in tensors.items() if tensor is not self.floats.get(k)}
         statistics = _statistics(
             {name: x for name, x in inputs.items() if f"{name}.weight" in changed}
-            for inputs in self._watcher.inputs(tensors, self._pixels, depth)
+            for inputs in self._watcher.inputs(tensors, pixels, depth)
         )
         grids = {
             f"{INT8}.{name}": input_grid(tensors[f"{name}.weight"], seen, RANGE_FLOORS[-1])

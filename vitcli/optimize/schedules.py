@@ -6,9 +6,11 @@ Schedule = tuple[int, ...]
 
 FEWEST_PATCHES = 4
 # Where merges may stand, in twelfths of the depth: the first blocks have to see every patch, and
-# in the last ones a merge costs nearly what it saves.
-MERGES_AT = (2, 3, 4, 5, 6, 8, 10)
-KEPT_BY_A_MERGE = 0.75
+# in the last ones a merge costs nearly what it saves, so two are made as one.
+MERGES_AT = (2, 3, 4, 5, 6, 7, 8, 10, 10)
+KEPT_BY_A_MERGE = 0.73
+# A first merge that would keep more than this is not worth its own work.
+MOST_KEPT = 0.85
 
 
 def relative_cost(schedule: Schedule, spec: ModelSpec) -> float:
@@ -26,8 +28,9 @@ def schedule_for(cost: float, spec: ModelSpec) -> Schedule:
     merges = [sum(round(at * depth / 12) <= block for at in MERGES_AT) for block in range(depth)]
 
     def keeping(scale: float) -> Schedule:
-        shares = (min(1, scale * KEPT_BY_A_MERGE**count) if count else 1 for count in merges)
+        wanted = (scale * KEPT_BY_A_MERGE**count if count else 1 for count in merges)
+        shares = (share if share <= MOST_KEPT else 1 for share in wanted)
         return tuple(min(patches, max(FEWEST_PATCHES, round(share * patches))) for share in shares)
 
-    options = (keeping(0.1 * 1.02**step) for step in range(240))
+    options = (keeping(0.1 * 1.02**step) for step in range(260))
     return min(options, key=lambda schedule: abs(relative_cost(schedule, spec) - cost))

@@ -14,9 +14,9 @@ from vitcli.optimize.watching import answer_errors
 from vitcli.spec import Form, Stage
 from vitcli.vectors import Array, Tensors
 
-COSTS, FIRST_COST = (0.3, 0.38, 0.47, 0.58, 0.7, 0.84), 0.47
+COSTS, FIRST_COST = (0.3, 0.39, 0.49, 0.59, 0.7, 0.84), 0.49
 # With few tokens, reading the weights takes most of the time, so pictures share it.
-MERGED_ROWS = 4
+MERGED_ROWS = 6
 # Each stage is one more model to load, hold and check, so it has to earn that.
 COST_OF_A_STAGE = 1.03
 # Floating-point layers are tried once int8 alone costs this much more than its own time.
