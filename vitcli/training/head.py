@@ -19,7 +19,7 @@ from vitcli.training.splitting import Split
 from vitcli.vectors import Array, Tensors
 
 PENALTIES = (1.0, 1e-1, 1e-2, 1e-3)
-ENOUGH_TO_CHOOSE = 2000
+ENOUGH_TO_CHOOSE = 400
 WEIGHTS_PER_THREAD = 100_000
 STEPS_PER_EPOCH, MAX_BATCH = 8, 512
 

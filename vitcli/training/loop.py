@@ -139,12 +139,15 @@ def take_step(
         for (name, parameter), gradient in zip(task.parameters.items(), gradients, strict=True):
             gradient = gradient * scale
             if is_matrix := name.endswith("weight") or name.startswith(("w_", "blocks_")):
-                gradient += schedule.l2 * parameter + schedule.l1 * parameter.sign()
+                gradient.add_(parameter, alpha=schedule.l2)
+                if schedule.l1:
+                    gradient.add_(parameter.sign(), alpha=schedule.l1)
             first, second = ([moments[f"{kind}.{name}"]] for kind in MOMENTS)
             adamw(
                 [parameter], [gradient], first, second, [], [torch.tensor(step - 1.0)],
                 lr=rate * task.rate_factor(name), weight_decay=schedule.weight_decay * is_matrix,
                 beta1=0.9, beta2=0.999, eps=EPSILON, amsgrad=False, maximize=False,
+                fused=parameter.is_cpu and parameter.is_contiguous() and gradient.is_contiguous(),
             )  # fmt: skip
 
 

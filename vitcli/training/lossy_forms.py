@@ -27,7 +27,7 @@ MERGED_FROM_PATCHES = 500
 # DINOv2's features.
 LATE_MERGES = {7 / 12: 0.7, 9 / 12: 0.5}
 # Of the spread between the pictures compared, feature by feature.
-MAX_FEATURE_ERROR = 0.2
+MAX_FEATURE_ERROR = 0.25
 
 log = logging.getLogger(__name__)
 

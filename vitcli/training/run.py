@@ -1,7 +1,7 @@
 """The three kinds of training, each from examples to fitted tensors."""
 
 import logging
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from vitcli.engines.network import packed
 from vitcli.engines.pipeline import map_readable
 from vitcli.errors import UsageError
 from vitcli.images.sources import Source
-from vitcli.progress import Progress
+from vitcli.progress import SILENT, Progress
 from vitcli.spec import KnownRegion, Pooling
 from vitcli.storage import cache
 from vitcli.storage.outputs import refuse_other_run
@@ -189,7 +189,7 @@ class Run:
         def embed(model: LoadedModel, examples: list[Example], view: int = 0) -> dict[str, Array]:
             return embed_examples(model, self.names[0], examples, self.progress, self.recipe, view)
 
-        backbone = self.model if exact or self._is_first_format else self._fastest_faithful(embed)
+        backbone = self.model if exact or self._is_first_format else self._fastest_faithful()
         plain = embed(backbone, self.examples[0])
         readable = [example for example in self.examples[0] if example.digest in plain]
         for name, examples in zip(self.names[1:], self.examples[1:], strict=True):
@@ -197,9 +197,11 @@ class Run:
         views = [embed(backbone, readable, view + 1) for view in range(self.recipe.views)]
         return backbone, [plain, *views]
 
-    def _fastest_faithful(
-        self, embed: Callable[[LoadedModel, list[Example]], dict[str, Array]]
-    ) -> LoadedModel:
+    def _fastest_faithful(self) -> LoadedModel:
+        def embed(model: LoadedModel) -> dict[str, Array]:
+            return embed_examples(model, self.names[0], checked, SILENT, self.recipe)
+
+        self.progress.start("Choosing the precision")
         model = self.model
         checked, calibrating = Sample.of(model, self.examples[0])
         # Tuned blocks read every token, and an index is for other runs too.
@@ -207,10 +209,12 @@ class Run:
             calibrating = []
         if checked and (forms := lossy_forms(model, self.device, calibrating)):
             # So few pictures do not repay compiling.
-            exact = embed(replace(model, options=replace(model.options, compile=False)), checked)
-            for form in forms:
-                if is_faithful(embed(form, checked), exact):
-                    return form
+            uncompiled = replace(model, options=replace(model.options, compile=False))
+            with ThreadPoolExecutor(1) as pool:  # compiling keeps only one core busy
+                exact = pool.submit(embed, uncompiled)
+                for form in forms:
+                    if is_faithful(embed(form), exact.result()):
+                        return form
             log.info("These pictures differ too little for bfloat16, so float32 is used.")
         return model
 
