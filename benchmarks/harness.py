@@ -61,6 +61,9 @@ def timed(command):
 
 
 def _name_for(*parts):
+    """A model that is trained again keeps its path, so its time counts too."""
+    models = [part for part in parts if isinstance(part, Path) and part.suffix == ".safetensors"]
+    parts = *parts, *(model.stat().st_mtime_ns for model in models)
     return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:12]
 
 

@@ -57,7 +57,7 @@ def train(
 ) -> dict[str, Any]:
     """Train from a backbone or from scratch, write the model, and return what was measured.
 
-    With `exact`, the backbone keeps its precision where bfloat16 would be faster.
+    With `exact`, the backbone keeps its precision where int8 or bfloat16 would be faster.
 
     Raises:
         TrainingFailedError: the run diverged or learnt nothing. No existing model is replaced.
