@@ -144,16 +144,16 @@ def all_peers():
 
 def large_photos():
     commands = {"vitcli optimize": classify(fast()), "OpenVINO + NNCF int8": nncf()}
-    large = twelve_megapixels(judged[::2])
+    large = twelve_megapixels(judged[:100])
     exact = remembered([*classify(BASE), large]).vectors()
-    many = linked("many", sorted(large.iterdir()) * 12)
-    compare("ViT-B/16, 12 megapixels", commands, many, options.rounds, np.tile(exact, (12, 1)))
+    many = linked("many", sorted(large.iterdir()) * 30)
+    compare("ViT-B/16, 12 megapixels", commands, many, options.rounds, np.tile(exact, (30, 1)))
 
 
 def phone_photos():
     """Each form of the same pictures, against exact decoding of the plain JPEGs."""
-    large = sorted(twelve_megapixels(judged[::2]).iterdir())
-    plain, heic, answers = large[:40], as_phones_save(large[::3], ".heic"), {}
+    large = sorted(twelve_megapixels(judged[:100]).iterdir())
+    plain, heic, answers = large[:40], as_phones_save(large[::2], ".heic"), {}
     turned = as_phones_save(plain, ".jpg")
     timed(classify(TINY, plain[0]))
     runs = {

@@ -190,3 +190,29 @@ def test_cuda_engine_compiles_whole_graphs_for_long_jobs_only(tmp_path, monkeypa
     assert not graphs
     close(engine.run(pixels).logits, expected)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("spoilt_openings", [2, 3])
+def test_a_stream_that_answers_differently_is_never_used(
+    cli, model, photos, monkeypatch, spoilt_openings
+):
+    from vitcli.engines.compiling import Compiled
+
+    command, real_open = ("classify", photos[0], "-w", model, "--threads", 2), Compiled._open
+    expected, spoilt = cli(*command).ok().out, iter(range(spoilt_openings))
+
+    def spoil(compiled, name, key, make_function, example):
+        sound = real_open(compiled, name, key, make_function, example)
+        if next(spoilt, None) is None:
+            return sound
+        function = make_function()
+        wrong = real_open(compiled, name, None, lambda: lambda x: function(x * 0 + 200), example)
+        streams = iter([sound, wrong])
+        return SimpleNamespace(create_infer_request=lambda: next(streams).create_infer_request())
+
+    monkeypatch.setattr(Compiled, "_open", spoil)
+    done = cli(*command)
+    if spoilt_openings == 3:
+        done.refused("keep disagreeing", "--no-compile")
+    else:
+        assert done.ok().out == expected and done.err.count("opened again") == 2

@@ -24,6 +24,7 @@ from vitcli.vectors import Array
 
 HINTS = {Precision.FLOAT32: "f32", Precision.BFLOAT16: "bf16", Precision.FLOAT16: "f16"}
 CAPABILITIES = {Precision.BFLOAT16: "BF16", Precision.FLOAT16: "FP16"}
+MOST_OPENINGS, MOST_DISAGREEMENT = 3, 0.01
 
 log = logging.getLogger(__name__)
 _tracing = threading.Lock()
@@ -54,17 +55,18 @@ class Compiled:
         }
         form = example.shape, str(example.dtype), precision
         key = cache.key_of(identity, form, cache.code_version(), _machine()) if identity else None
-        model = self._import(cache.fetch(key)) if key else None
-        self.was_cached = model is not None
-        if model is None:
-            if key:
-                log.info("Compiling %s for this CPU. Later runs skip this.", name)
-            model = self._compile(name, make_function, example)
-            if key:
-                cache.store(key, lambda path: path.write_bytes(model.export_model().getbuffer()))
-        self.model, self._idle = model, SimpleQueue[Any]()
-        for _ in range(streams):
-            request = model.create_infer_request()
+        for _ in range(MOST_OPENINGS):
+            self.model = self._open(name, key, make_function, example)
+            requests = [self.model.create_infer_request() for _ in range(streams)]
+            if _answer_alike(requests, example):
+                break
+            log.info(
+                "%s: OpenVINO's threads disagree on a test input, so it is opened again.", name
+            )
+        else:
+            raise UsageError(f"{name}: OpenVINO's threads keep disagreeing. Pass --no-compile.")
+        self._idle = SimpleQueue[Any]()
+        for request in requests:
             request.get_input_tensor().data[:] = 0  # rows that a short batch leaves
             self._idle.put(request)
 
@@ -78,6 +80,19 @@ class Compiled:
         finally:
             self._idle.put(request)
         return np.concatenate(parts)
+
+    def _open(
+        self, name: str, key: str | None, make_function: Callable[[], Any], example: Array
+    ) -> Any:
+        model = self._import(cache.fetch(key)) if key else None
+        self.was_cached = model is not None
+        if model is None:
+            if key:
+                log.info("Compiling %s for this CPU. Later runs skip this.", name)
+            model = self._compile(name, make_function, example)
+            if key:
+                cache.store(key, lambda path: path.write_bytes(model.export_model().getbuffer()))
+        return model
 
     def _import(self, entry: Path | None) -> Any:
         with suppress(RuntimeError, OSError, ValueError):
@@ -105,6 +120,26 @@ class Compiled:
             raise UsageError(
                 f"{name}: could not be compiled: {error}. Pass --no-compile."
             ) from error
+
+
+def _answer_alike(requests: list[Any], example: Array) -> bool:
+    """Whether requests that run at once, and so on different streams, give one answer.
+
+    Very rarely, one stream of a model that has just been opened gives nothing but wrong answers.
+    """
+    if len(requests) == 1:
+        return True
+    # Small whole numbers are valid pixels, floats and token ids.
+    probe = (np.arange(example.size) % 5).astype(example.dtype).reshape(example.shape)
+    for request in requests:
+        request.get_input_tensor().data[:] = probe
+    for request in requests:
+        request.start_async()
+    for request in requests:
+        request.wait()
+    first, *others = (np.nan_to_num(request.get_output_tensor().data) for request in requests)
+    tolerance = MOST_DISAGREEMENT * np.abs(first).max(initial=0)
+    return all(np.allclose(other, first, rtol=0, atol=tolerance) for other in others)
 
 
 def has_arithmetic(precision: Precision) -> bool:

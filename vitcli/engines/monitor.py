@@ -44,6 +44,7 @@ class Verdict:
     limits: Sequence[float]
     """The expected loss up to which each stage's answer stands."""
     looked_sure: bool = False
+    """Its first answer would have stood."""
     is_spot_check: bool = False
     reserved: float = 0.0
     """What was taken from the balance for the answer that is still to come."""
@@ -126,11 +127,9 @@ class Monitor:
             expected = self.criterion.expected_loss(answer, verdict.usual[stage])
             evidence = self.criterion.evidence(expected, self.criterion.loss(answer, better))
             self._distrust[stage] = min(max(self._distrust[stage] + evidence, 0), MOST_DISTRUST)
-            weight = 1.0
-            if stage == self.first_stage:
-                weight = (
-                    SPOT_CHECK_WEIGHT if verdict.looked_sure else self.criterion.weight(expected)
-                )
+            weight = self.criterion.weight(expected) if stage == self.first_stage else 1.0
+            if stage == self.first_stage and verdict.looked_sure:
+                weight = SPOT_CHECK_WEIGHT
             for name, error in self.criterion.errors(answer, better).items():
                 if known.setdefault(name, ErrorSize()).add(error, weight, self.criterion.surprise):
                     self._start_afresh(stage)

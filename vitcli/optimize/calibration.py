@@ -28,13 +28,10 @@ class Calibration:
     def __init__(self, floats: Tensors, pixels: Array, watcher: Watcher, narrows: bool) -> None:
         spec, self.floats, self._watcher = watcher.spec, floats, watcher
         scale = max(196 / spec.num_patches, LEAST_SCALE)
-        trials, self._for_ranges = (
-            min(round(TRIAL_PICTURES * scale), len(pixels) // 3),
-            round(RANGE_PICTURES * scale),
-        )
-        self._pixels = pixels[trials:][
-            : round(CALIBRATION_PICTURES * scale) if narrows else self._for_ranges
-        ]
+        trials = min(round(TRIAL_PICTURES * scale), len(pixels) // 3)
+        self._for_ranges = round(RANGE_PICTURES * scale)
+        count = round(CALIBRATION_PICTURES * scale) if narrows else self._for_ranges
+        self._pixels = pixels[trials : trials + count]
         self._narrowing = Narrowing(floats, spec.architecture.encoder.depth) if narrows else None
         watcher.progress.start("Calibrating", trials + len(self._pixels))
         options = _grid_options(floats, _statistics(self._learnt()), pixels, spec, RANGE_FLOORS)
