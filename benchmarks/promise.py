@@ -66,7 +66,7 @@ def main(photos, fruit, chosen):
         for title, folder in folders.items():
             run, truth = timed([*fast, folder]), remembered([*exact, folder])
             same = run.vectors().argmax(1) == truth.vectors().argmax(1)
-            cells.append(f"{same.mean():.1%}, {len(same) / run.seconds:.0f}")
+            cells.append(f"{same.mean():.1%}, {truth.seconds / run.seconds:.1f}x")
             print(title, cells[-1], run.notes.strip(), file=sys.stderr)
         print(f"exact: {len(same) / truth.seconds:.1f} img/s", file=sys.stderr)
         print(f"| {name} | {tuned_on} | {' | '.join(cells)} |", flush=True)

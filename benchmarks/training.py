@@ -6,11 +6,12 @@ DATA holds train/ and test/ class folders. PHOTOS holds pictures of other things
 import csv
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
 import time
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from harness import VITCLI, WORK, linked, timed
 
 BACKBONE = "facebook/dinov2-small"
 SMALL_BACKBONE = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-LEFT_OUT_EVERY = 4
+LEFT_OUT_EVERY, SPEED_ROUNDS = 4, 3
 WRONG_SHARE, READ_SHARE = 0.05, 0.075
 MODEL = WORK / "trained.safetensors"
 
@@ -86,6 +87,11 @@ def labelled_in(folder):
     return [(path, path.parent.name) for path in sorted(folder.glob("*/*"))]
 
 
+def classified(folder):
+    run = timed([*VITCLI, "classify", folder, "-w", MODEL, "--top-k", 1, "--reject-unknown"])
+    return list(map(json.loads, run.output.read_text().splitlines()))
+
+
 def memory(data, photos):
     classes = sorted((data / "train").iterdir())
     for copies in (1, 1, 10):  # the first run compiles
@@ -102,13 +108,17 @@ def memory(data, photos):
 
 def speed(data, photos):
     train = train_on(picture_links("train", labelled_in(data / "train")))
-    shutil.rmtree(WORK / "cache", ignore_errors=True)
-    cold, warm = timed(train), timed(train)
-    theirs = timed(as_peer(scikit_learn, data / "train"))
-    print(f"transformers and scikit-learn: {theirs.seconds:.1f} s, {theirs.megabytes:.0f} MB")
-    for title, run in (("empty cache", cold), ("cached features", warm)):
-        ratio = theirs.seconds / run.seconds
-        print(f"vitcli, {title}: {run.seconds:.1f} s, {ratio:.2f}x, {run.megabytes:.0f} MB")
+    rounds = []
+    for _ in range(SPEED_ROUNDS):
+        shutil.rmtree(WORK / "cache", ignore_errors=True)
+        rounds.append([timed(as_peer(scikit_learn, data / "train")), timed(train), timed(train)])
+        print(*(f"{run.seconds:.1f} s" for run in rounds[-1]), file=sys.stderr, flush=True)
+    seconds = np.median([[run.seconds for run in runs] for runs in rounds], 0)
+    titles = "transformers and scikit-learn", "vitcli, empty cache", "vitcli, cached features"
+    for title, time_taken, run in zip(titles, seconds, rounds[0], strict=True):
+        print(
+            f"{title}: {time_taken:.1f} s, {seconds[0] / time_taken:.2f}x, {run.megabytes:.0f} MB"
+        )
 
 
 def epoch(data, photos):
@@ -125,9 +135,27 @@ def epoch(data, photos):
 
 
 def accuracy(data, photos):
-    timed(train_on(picture_links("train", labelled_in(data / "train"))))
-    scores = json.loads(timed([*VITCLI, "eval", data / "test", "-w", MODEL]).output.read_text())
-    print(f"Top-1 on test: {scores['top1']:.2%}", flush=True)
+    pictures = labelled_in(data / "train")
+    classes = [list(group) for _, group in groupby(pictures, lambda pair: pair[1])]
+    ten = [pair for group in classes for pair in random.Random(0).sample(group, 10)]
+    print("| Trained on | Reported | Top-1 | Mean score | Unknown |\n| --- |" + " ---: |" * 4)
+    for title, labelled, flags in (
+        ("All pictures", pictures, []),
+        ("All, with `--size 224`", pictures, ["--size", 224]),
+        ("Ten of each class", ten, []),
+    ):
+        report = json.loads(
+            timed(train_on(picture_links("train", labelled), *flags)).output.read_text()
+        )
+        records = classified(data / "test")
+        right = [r["top"][0]["label"] == Path(r["path"]).parent.name for r in records]
+        scores, marks = [r["top"][0]["score"] for r in records], [r["unknown"] for r in records]
+        least, most = report["accuracy_interval"]
+        print(
+            f"| {title} | {report['accuracy']:.1%} ({100 * least:.1f} to {100 * most:.1f}) "
+            f"| {np.mean(right):.1%} | {np.mean(scores):.1%} | {np.mean(marks):.1%} |",
+            flush=True,
+        )
 
 
 def unknowns(data, photos):
@@ -140,8 +168,7 @@ def unknowns(data, photos):
         (f"{len(left_out)} classes left out", [path for path, label in tests if label in left_out]),
         ("other photos", sorted(photos.iterdir())[::10]),
     ):
-        run = timed([*VITCLI, "classify", linked("photos", paths), "-w", MODEL, "--reject-unknown"])
-        marks = [json.loads(line)["unknown"] for line in run.output.read_text().splitlines()]
+        marks = [record["unknown"] for record in classified(linked("photos", paths))]
         print(f"Marked unknown, {title}: {np.mean(marks):.1%} of {len(marks)}", flush=True)
 
 

@@ -161,7 +161,8 @@ def test_rounding_is_judged_against_the_differences_between_pictures():
     common, differences, rounding = np.random.default_rng(0).normal(size=(3, 6, 50))
     for size, expected in ((1, True), (0.02, False)):
         exact = common[0] + size * differences
-        assert is_faithful(by_digest(exact + 0.01 * rounding), by_digest(exact)) == expected
+        assert is_faithful(by_digest(exact + 0.01 * rounding), by_digest(exact[:3])) == expected
+    assert not is_faithful(by_digest(exact[:2]), by_digest(exact[:3]))
 
 
 def test_only_a_backbone_with_positions_for_more_patches_sees_larger_pictures(backbone):

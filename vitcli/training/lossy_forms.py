@@ -19,13 +19,14 @@ from vitcli.spec import Form, ModelSpec, Precision, Stage
 from vitcli.training.examples import Example
 from vitcli.vectors import Array, Tensors
 
-CHECKED_PICTURES, CALIBRATION_PICTURES = 6, 4
+# Exact features are dear, so a few pictures show the error, and more of them the spread.
+CHECKED_PICTURES, SPREAD_PICTURES, CALIBRATION_PICTURES = 3, 12, 4
 # Fewer pictures do not repay calibrating.
 INT8_FROM_PICTURES = 200
 MERGED_FROM_PATCHES = 500
-# The share of the patches that is kept from that share of the depth on. Earlier merging ruins
-# DINOv2's features.
-LATE_MERGES = {7 / 12: 0.7, 9 / 12: 0.5}
+# The share of the patches that the later half of the blocks keeps. Earlier merging ruins DINOv2's
+# features, and a second merge costs what it saves.
+KEPT_LATE = 0.6
 # Of the spread between the pictures compared, feature by feature.
 MAX_FEATURE_ERROR = 0.25
 
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
-    checked: list[Example]
+    compared: list[Example]
     calibrating: list[Example]
 
     @classmethod
@@ -47,8 +48,8 @@ class Sample(NamedTuple):
                     yield example
 
         found = readable()
-        checked, more = list(islice(found, CHECKED_PICTURES)), len(examples) >= INT8_FROM_PICTURES
-        return cls(checked, list(islice(found, CALIBRATION_PICTURES * more)))
+        compared, more = list(islice(found, SPREAD_PICTURES)), len(examples) >= INT8_FROM_PICTURES
+        return cls(compared, list(islice(found, CALIBRATION_PICTURES * more)))
 
 
 def lossy_forms(model: LoadedModel, device: str, calibrating: list[Example]) -> list[LoadedModel]:
@@ -64,11 +65,10 @@ def lossy_forms(model: LoadedModel, device: str, calibrating: list[Example]) -> 
 
 def is_faithful(lossy: dict[str, Array], exact: dict[str, Array]) -> bool:
     """Rounding is harmless unless the pictures differ by little more than it."""
-    if lossy.keys() != exact.keys():
+    if not exact or exact.keys() - lossy.keys():
         return False
-    truth = np.stack(list(exact.values()))
-    errors = np.stack([lossy[digest] for digest in exact]) - truth
-    error = np.sqrt((errors**2).mean(0)) / truth.std(0).clip(1e-12)
+    errors = np.stack([lossy[digest] - truth for digest, truth in exact.items()])
+    error = np.sqrt((errors**2).mean(0)) / np.stack(list(lossy.values())).std(0).clip(1e-12)
     log.debug("Lossy features are off by %.3f of their spread.", np.median(error))
     return bool(np.median(error) < MAX_FEATURE_ERROR)
 
@@ -93,8 +93,5 @@ def _in_int8(model: LoadedModel, calibrating: list[Example]) -> LoadedModel:
 
 def _late_merging(spec: ModelSpec) -> tuple[int, ...]:
     depth, patches = spec.architecture.encoder.depth, spec.num_patches
-    shares = (
-        min([1.0, *(kept for start, kept in LATE_MERGES.items() if block / depth >= start)])
-        for block in range(depth)
-    )
+    shares = (KEPT_LATE if 2 * block >= depth else 1 for block in range(depth))
     return tuple(round(share * patches) for share in shares) * (patches >= MERGED_FROM_PATCHES)

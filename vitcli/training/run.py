@@ -24,7 +24,7 @@ from vitcli.training.features import embed_examples
 from vitcli.training.head import AS_ONE, CLASS_TOKEN_FIRST, Features, Heads, stacked
 from vitcli.training.held_out import HeldOut, Suspect
 from vitcli.training.loop import State, Task, fit, load_into
-from vitcli.training.lossy_forms import Sample, is_faithful, lossy_forms
+from vitcli.training.lossy_forms import CHECKED_PICTURES, Sample, is_faithful, lossy_forms
 from vitcli.training.recipe import Recipe, Schedule
 from vitcli.training.records import Begun, RunRecords
 from vitcli.training.splitting import Split, folds, hold_out, split_examples
@@ -198,22 +198,22 @@ class Run:
         return backbone, [plain, *views]
 
     def _fastest_faithful(self) -> LoadedModel:
-        def embed(model: LoadedModel) -> dict[str, Array]:
-            return embed_examples(model, self.names[0], checked, SILENT, self.recipe)
+        def embed(model: LoadedModel, examples: list[Example]) -> dict[str, Array]:
+            return embed_examples(model, self.names[0], examples, SILENT, self.recipe)
 
         self.progress.start("Choosing the precision")
         model = self.model
-        checked, calibrating = Sample.of(model, self.examples[0])
+        compared, calibrating = Sample.of(model, self.examples[0])
         # Tuned blocks read every token, and an index is for other runs too.
         if self.recipe.unfreeze or model.index:
             calibrating = []
-        if checked and (forms := lossy_forms(model, self.device, calibrating)):
+        if compared and (forms := lossy_forms(model, self.device, calibrating)):
             # So few pictures do not repay compiling.
-            uncompiled = replace(model, options=replace(model.options, compile=False))
+            uncompiled = replace(model, options=replace(model.options, compile=False, batch_size=1))
             with ThreadPoolExecutor(1) as pool:  # compiling keeps only one core busy
-                exact = pool.submit(embed, uncompiled)
+                exact = pool.submit(embed, uncompiled, compared[:CHECKED_PICTURES])
                 for form in forms:
-                    if is_faithful(embed(form), exact.result()):
+                    if is_faithful(embed(form, compared), exact.result()):
                         return form
             log.info("These pictures differ too little for bfloat16, so float32 is used.")
         return model
