@@ -144,9 +144,8 @@ def accuracy(data, photos):
         ("All, with `--size 224`", pictures, ["--size", 224]),
         ("Ten of each class", ten, []),
     ):
-        report = json.loads(
-            timed(train_on(picture_links("train", labelled), *flags)).output.read_text()
-        )
+        run = timed(train_on(picture_links("train", labelled), "--format", "json", *flags))
+        report = json.loads(run.output.read_text())
         records = classified(data / "test")
         right = [r["top"][0]["label"] == Path(r["path"]).parent.name for r in records]
         scores, marks = [r["top"][0]["score"] for r in records], [r["unknown"] for r in records]
