@@ -109,14 +109,26 @@ def fast(model=BASE, *flags):
     return optimised_file(model, tuning, *flags)
 
 
-def nncf():
-    exported("model.xml")
-    return peer("openvino-default", exported("int8.xml", BASE, linked("tuning", tuning)))
+def int8_peers():
+    exported("model.xml"), exported("model.onnx")
+    nncf = exported("int8.xml", BASE, linked("tuning", tuning))
+    return {
+        "OpenVINO + NNCF int8": peer("openvino-default", nncf),
+        "ONNX Runtime int8": peer("onnxruntime", exported("int8.onnx")),
+    }
+
+
+def fastest_int8_peer(paths):
+    """Which one that is depends on the CPU, and on how much of the time goes to decoding."""
+    peers = int8_peers()
+    rows = compare("Choosing the peer", peers, linked("photos", paths))
+    name = max(rows, key=lambda name: rows[name]["rate"])
+    return {name: peers[name]}
 
 
 def optimised():
     """The judged photos and their mirror images, three times over."""
-    commands = {"vitcli optimize": classify(fast()), "OpenVINO + NNCF int8": nncf()}
+    commands = {"vitcli optimize": classify(fast()), **fastest_int8_peer(judged[:150])}
     distinct = [*judged, *mirrored(judged)]
     exact = remembered([*classify(BASE), linked("photos", distinct)]).vectors()
     compare(
@@ -129,22 +141,20 @@ def optimised():
 
 
 def all_peers():
-    exported("model.onnx")
     commands = {
         "vitcli optimize": classify(fast()),
         "vitcli --dtype bfloat16": classify(BASE, "--dtype", "bfloat16"),
         "vitcli": classify(BASE),
-        "OpenVINO + NNCF int8": nncf(),
         "OpenVINO bfloat16": peer("openvino-bf16", exported("model.xml")),
-        "ONNX Runtime int8": peer("onnxruntime", exported("int8.onnx")),
+        **int8_peers(),
     }
     rows = compare("ViT-B/16, lossy", commands, linked("photos", judged), options.rounds, "vitcli")
     (WORK / "points.json").write_text(json.dumps(rows))
 
 
 def large_photos():
-    commands = {"vitcli optimize": classify(fast()), "OpenVINO + NNCF int8": nncf()}
     large = twelve_megapixels(judged[:100])
+    commands = {"vitcli optimize": classify(fast()), **fastest_int8_peer(sorted(large.iterdir()))}
     exact = remembered([*classify(BASE), large]).vectors()
     many = linked("many", sorted(large.iterdir()) * 30)
     compare("ViT-B/16, 12 megapixels", commands, many, options.rounds, np.tile(exact, (30, 1)))
