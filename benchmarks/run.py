@@ -141,13 +141,13 @@ def optimised():
 
 
 def all_peers():
-    commands = {
-        "vitcli optimize": classify(fast()),
-        "vitcli --dtype bfloat16": classify(BASE, "--dtype", "bfloat16"),
-        "vitcli": classify(BASE),
-        "OpenVINO bfloat16": peer("openvino-bf16", exported("model.xml")),
-        **int8_peers(),
-    }
+    from vitcli.engines.compiling import has_arithmetic
+    from vitcli.spec import Precision
+
+    commands = {"vitcli optimize": classify(fast()), "vitcli": classify(BASE), **int8_peers()}
+    if has_arithmetic(Precision.BFLOAT16):
+        commands["vitcli --dtype bfloat16"] = classify(BASE, "--dtype", "bfloat16")
+        commands["OpenVINO bfloat16"] = peer("openvino-bf16", exported("model.xml"))
     rows = compare("ViT-B/16, lossy", commands, linked("photos", judged), options.rounds, "vitcli")
     (WORK / "points.json").write_text(json.dumps(rows))
 
