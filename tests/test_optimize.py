@@ -116,6 +116,17 @@ def test_a_headless_model_keeps_its_cosine(cli, pictures, tmp_path):
     assert "Estimated mean cosine " in cli("embed", pictures, "-w", fast).ok().err
 
 
+@pytest.mark.parametrize(("count", "is_called_slow"), [(60, False), (200, True)])
+def test_only_a_long_enough_run_calls_a_model_slow(
+    cli, model, tmp_path, monkeypatch, count, is_called_slow
+):
+    monkeypatch.setattr("vitcli.cli.optimize.NOTICEABLE_SPEED_UP", float("inf"))
+    write_pictures(folder := tmp_path / "pictures", count, smooth_picture)
+    flags = "--agreement", 0.8, "--no-merge", "-o", tmp_path / "fast.safetensors"
+    notes = cli("optimize", folder, "-w", model, *flags).ok().err
+    assert ("not noticeably faster" in notes) == is_called_slow != ("only 30 pictures" in notes)
+
+
 def test_missed_target_and_too_few_pictures_write_nothing(cli, pictures, model, tmp_path):
     save("vit backbone", tmp_path)
     fast = tmp_path / "fast.safetensors"

@@ -336,6 +336,13 @@ def test_run_begun_with_the_first_defaults_ends_with_them(
     assert open_checkpoint(output).spec.preprocessing.resize == "crop"
 
 
+def test_a_cpu_without_bfloat16_is_not_asked_for_it(cli, backbone, data, output, monkeypatch):
+    for module in ("compiling", "compiled"):
+        monkeypatch.setattr(f"vitcli.engines.{module}.has_arithmetic", lambda p: p == "float32")
+    notes = cli("train", data, "-w", backbone, "-o", output).ok().err
+    assert "bfloat16" not in notes.replace(str(output.parent), "")
+
+
 @pytest.mark.parametrize("most_error", [10.0, 0.0])
 def test_int8_features_teach_an_exact_model_if_they_are_faithful(
     cli, backbone, data, output, monkeypatch, most_error

@@ -7,7 +7,7 @@ from typer import Option
 from vitcli.cli import options
 from vitcli.spec import DEFAULT_AGREEMENT, DEFAULT_SAMPLE, Precision
 
-NOTICEABLE_SPEED_UP = 1.1
+NOTICEABLE_SPEED_UP, FEWEST_FOR_TIMING = 1.1, 100
 
 
 def optimize(
@@ -60,6 +60,12 @@ def optimize(
     print_summary(format, report, lambda: as_table({"optimization": report}))
     if report["agreement_95_interval"][0] < agreement:
         log.info("The interval reaches below the target; more pictures and --sample narrow it.")
-    if report["speed_up"] < NOTICEABLE_SPEED_UP:
+    if report["unseen_pictures"] < FEWEST_FOR_TIMING:
+        log.info(
+            "The speed is that of only %d pictures. Checks are dense at first, so a long run is "
+            "faster.",
+            report["unseen_pictures"],
+        )
+    elif report["speed_up"] < NOTICEABLE_SPEED_UP:
         log.warning("This is not noticeably faster than %s on this machine.", checkpoint.weights)
     log.info("Wrote %s. %s", output, found.passed_over())

@@ -152,5 +152,5 @@ def train(
         *(f"{end:.1%}" for end in report["accuracy_interval"]),
     )
     log.info(
-        "Wrote %s, with its history and %d suspect labels beside it.", output, report["suspects"]
+        "Wrote %s, with its history and suspect labels (%d) beside it.", output, report["suspects"]
     )

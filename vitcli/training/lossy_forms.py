@@ -53,14 +53,15 @@ class Sample(NamedTuple):
 
 
 def lossy_forms(model: LoadedModel, device: str, calibrating: list[Example]) -> list[LoadedModel]:
-    """The fastest first. bfloat16 stays float32 on a CPU that lacks it."""
+    """The fastest first. Without bfloat16 arithmetic, the last one only decodes faster."""
     options = model.options
     is_plain = not model.spec.stages and options.precision == Precision.FLOAT32
     if not (is_plain and uses_openvino(options, device)):
         return []
     model = replace(model, loader=replace(model.loader, fast_decode=True))
-    halved = replace(model, options=replace(options, precision=Precision.BFLOAT16))
-    return [_in_int8(model, calibrating), halved] if calibrating else [halved]
+    precision = Precision.BFLOAT16 if has_bfloat16(model) else Precision.FLOAT32
+    floating = replace(model, options=replace(options, precision=precision))
+    return [_in_int8(model, calibrating), floating] if calibrating else [floating]
 
 
 def is_faithful(lossy: dict[str, Array], exact: dict[str, Array]) -> bool:

@@ -215,7 +215,7 @@ class Run:
                 for form in forms:
                     if is_faithful(embed(form, compared), exact.result()):
                         return form
-            log.info("These pictures differ too little for bfloat16, so float32 is used.")
+            log.info("These pictures differ too little for lossy features, so float32 is used.")
         return model
 
     def _thumbnails(self) -> dict[str, Array]:
