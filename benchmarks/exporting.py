@@ -25,7 +25,8 @@ def export(form, name, folder, calibration=None):
         import openvino as ov
 
         if form == "model.xml":
-            model = ov.convert_model(network, example_input=example, input=[example.shape])
+            program = torch.export.export(network, (example,))
+            model = ov.convert_model(program, input=[example.shape])
         else:
             import nncf
 

@@ -1,7 +1,6 @@
 """Tracing the forward pass into an OpenVINO graph, with each layer in its fastest form."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -44,7 +43,5 @@ def trace(function: Callable[[Tensor], tuple[Tensor, ...]], example: Array) -> A
     if sys.modules.get(CONVERTER, True) is None:  # the command line has put it off
         del sys.modules[CONVERTER]
     convert, inputs = import_module(CONVERTER).convert_model, torch.from_numpy(example)
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # they say that shapes become constants, as intended
-        traced = torch.jit.trace(_Traceable(function), inputs, check_trace=False)
-        return convert(traced, example_input=inputs, input=[inputs.shape])
+    with torch.no_grad():
+        return convert(torch.export.export(_Traceable(function), (inputs,)), input=[inputs.shape])
