@@ -92,6 +92,12 @@ def test_parallel_cold_runs_agree(model, photos, empty_cache):
     assert outputs == {warm.out} and "Compiling" not in warm.err
 
 
+def test_new_worker_threads_round_alike(model, photos):
+    classifier = Classifier(model, compile=False, dtype="float64")
+    runs = ([result.logits for result in classifier.classify(photos[1])] for _ in range(100))
+    assert len({np.array(run).tobytes() for run in runs}) == 1
+
+
 def test_cache_evicts_the_least_recently_used(empty_cache, monkeypatch):
     monkeypatch.setenv("VITCLI_CACHE_GB", "0.00025")
     a, b, c = map(cache.key_of, "abc")

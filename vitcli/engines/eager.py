@@ -59,6 +59,7 @@ class EagerEngine(Engine):
         return joined(parts)
 
     def _run_batch(self, pixels: Array, stage: int) -> Outputs:
+        torch.init_num_threads()  # or a new thread's first product takes every core
         uploaded = self.upload(torch.from_numpy(pixels))
         with self._one_at_a_time, torch.no_grad(), true_float32():
             logits, embeddings = self.compute(uploaded, stage)
