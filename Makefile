@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN = .venv/bin
 
 .PHONY: demo test test-timm timm-logits gpu docs samples
@@ -14,7 +14,7 @@ test: .venv/installed
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# torchvision, which timm imports, needs a build of torch that is several gigabytes large.
+# Apart, because transformers resizes differently once timm's torchvision is installed.
 test-timm: .venv-timm/installed
 	.venv-timm/bin/pytest tests/timm_parity
 
@@ -22,6 +22,7 @@ timm-logits: .venv-timm/installed
 	PYTHONPATH=tests .venv-timm/bin/python tests/timm_parity/record.py
 
 # Uses the machine's own Python and torch, and no network.
+gpu: PYTHON = python3
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
 	$(PYTHON) -m pytest tests/gpu
@@ -38,18 +39,20 @@ samples: .venv/installed
 	$(BIN)/vitcli eval build/digits/test -w build/digits.safetensors --format table
 	cp build/digits.safetensors sample_weights/
 
-.venv/runs: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e . torch==2.13.0
+# uv unpacks torch's gigabytes in a quarter of pip's time.
+define install
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) $(1)
 	touch $@
+endef
+
+.venv/runs: pyproject.toml
+	$(call install,-e . torch==2.16.0)
 
 .venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e ".[dev]"
-	touch $@
+	$(call install,-e ".[dev]")
 
 .venv-timm/installed: pyproject.toml
-	$(PYTHON) -m venv .venv-timm
-	.venv-timm/bin/pip install --quiet -e . torch==2.14.1 torchvision==0.29.1 \
-		timm open_clip_torch peft transformers onnx onnxruntime pytest hypothesis
-	touch $@
+	$(call install,-e . torch==2.16.0 \
+		timm open_clip_torch peft transformers onnx onnxruntime pytest hypothesis)

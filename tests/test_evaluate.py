@@ -29,7 +29,9 @@ def test_metrics_match_scikit_learn(cli, twelve):
     assert 0 < result["top1"] == metrics.accuracy_score(truths, guesses)
     assert result["top5"] == metrics.top_k_accuracy_score(truths, logits, k=5, labels=range(12))
     assert result["confusion"] == metrics.confusion_matrix(truths, guesses).tolist()
-    expected = metrics.precision_recall_fscore_support(truths, guesses, zero_division=0)
+    expected = metrics.precision_recall_fscore_support(
+        truths, guesses, average=None, zero_division=0
+    )
     for name, values in zip(("precision", "recall", "f1", "support"), expected, strict=True):
         close([score[name] for score in result["classes"]], values, 1e-12)
     scores = [mistake["score"] for mistake in result["mistakes"]]

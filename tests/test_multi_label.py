@@ -128,7 +128,7 @@ def test_metrics_match_scikit_learn(cli, tmp_path):
     result = cli(*command, "--report", tmp_path / "page.html").json
     close(result["mean_ap"], metrics.average_precision_score(truths, scores), 1e-9)
     given = scores >= thresholds
-    expected = metrics.precision_recall_fscore_support(truths, given, zero_division=0)
+    expected = metrics.precision_recall_fscore_support(truths, given, average=None, zero_division=0)
     for name, values in zip(("precision", "recall", "f1", "support"), expected, strict=True):
         close([score[name] for score in result["classes"]], values, 1e-12)
     assert len(result["mistakes"]) == (given != truths).any(1).sum()

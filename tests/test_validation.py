@@ -80,8 +80,8 @@ def test_several_labels_are_calibrated_and_get_their_best_thresholds():
     true = 2 * torch.randn(3000, 3, generator=generator) - torch.tensor([0, 1, 3])
     targets, logits = torch.rand(3000, 3, generator=generator) < true.sigmoid(), 5 * true + 4
     close(calibrate(logits, targets)(logits).sigmoid(), true.sigmoid(), 0.06)
-    for column, threshold in enumerate(best_thresholds(logits, targets)):
-        truths, scores = targets[:, column], logits[:, column]
+    for column, threshold in enumerate(best_thresholds(logits, targets).tolist()):
+        truths, scores = targets[:, column].numpy(), logits[:, column].double().numpy()
         precision, recall, _ = metrics.precision_recall_curve(truths, scores)
         best = (2 * precision * recall / (precision + recall + 1e-12)).max()
         close(metrics.f1_score(truths, scores > threshold), best, 1e-9)

@@ -1,9 +1,6 @@
 """How long jobs report on themselves."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class Progress:
@@ -18,7 +15,9 @@ class Progress:
     def advance(self, steps: int = 1) -> None:
         """Part of the step is done."""
 
-    def track(self, items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    def track[T](
+        self, items: Iterable[T], description: str, total: int | None = None
+    ) -> Iterator[T]:
         self.start(description, total)
         for item in items:
             yield item

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -34,7 +34,6 @@ from vitcli.spec import (
 )
 from vitcli.vectors import Tensors
 
-T = TypeVar("T")
 FAMILY = "five-tensor"
 
 
@@ -45,7 +44,7 @@ class _Settings:
         self.files, self.overrides = files, overrides
         self.origins: dict[str, str] = {}
 
-    def stored(self, key: str, parse: Callable[[str], T]) -> T | None:
+    def stored[T](self, key: str, parse: Callable[[str], T]) -> T | None:
         # transformers' spellings, such as image_size, must not be passed over in silence.
         key = key if key in self.files.metadata else f"image_{key}"
         if key not in self.files.metadata:
@@ -58,7 +57,7 @@ class _Settings:
                 "docs/weights.md gives its form."
             ) from error
 
-    def choose(
+    def choose[T](
         self,
         key: str,
         parse: Callable[[str], T],

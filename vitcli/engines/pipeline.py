@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,8 +15,6 @@ from vitcli.errors import ImageError
 from vitcli.images.preprocessing import Loader
 from vitcli.images.sources import PAUSE, Source, identified, is_url
 from vitcli.vectors import Array
-
-T = TypeVar("T")
 
 # A worker that waits for an object store leaves its core idle.
 REMOTE_WORKERS_PER_THREAD = 8
@@ -62,7 +59,7 @@ def answer_batch(
     return [(source, answers[index]) for index, source in enumerate(batch)]
 
 
-def map_readable(
+def map_readable[T](
     work: Callable[[Source], T], sources: Iterable[Source], workers: int
 ) -> Iterator[T | None]:
     """For jobs that go on without an unreadable picture: it is reported, and gives None."""
@@ -81,7 +78,7 @@ def report_skipped(source: Source, cause: object) -> None:
     log.warning("Skipped %s: %s", source.name, cause)
 
 
-def map_batches(
+def map_batches[T](
     process: Callable[[list[Source]], list[T]],
     sources: Iterable[Source],
     size: int,
