@@ -114,7 +114,11 @@ def torch_loop(network, load, paths, batch_size, device="cpu", workers=2):
             return load(paths[index])
 
     batches = torch.utils.data.DataLoader(
-        Pictures(), batch_size, num_workers=workers, pin_memory=device != "cpu"
+        Pictures(),
+        batch_size,
+        num_workers=workers,
+        pin_memory=device != "cpu",
+        multiprocessing_context="fork",  # the quickest start, and `load` cannot be pickled
     )
     with torch.inference_mode():
         for batch in batches:
