@@ -15,7 +15,7 @@ PROTOCOLS = ("s3", "gs", "gcs", "az", "abfs", "file", "memory")
 # More than any run's threads, which are the real limit. botocore's own is 10.
 S3_CONNECTIONS = 4096
 # What the stores call an object's version, best first.
-VERSION_FIELDS = ("ETag", "etag", "mtime", "LastModified", "last_modified", "created")
+VERSION_FIELDS = ("ETag", "etag", "mtime", "LastModified", "last_modified")
 
 
 class Entry(NamedTuple):
@@ -79,7 +79,7 @@ def is_folder(url: str) -> bool:
 
 def stamp(url: str) -> str:
     """Changes when the object does: its size, and its ETag or else its time of modification."""
-    return _stamp_of(_call(url, "info"))
+    return _stamp_of(url, _call(url, "info"))
 
 
 def list_folder(url: str) -> list[Entry]:
@@ -88,17 +88,20 @@ def list_folder(url: str) -> list[Entry]:
     own_path = _locate(url)[1].rstrip("/")
     # A set, because some servers repeat a folder on each page of a listing.
     entries = {
-        Entry(path.rpartition("/")[2], details["type"] == "directory", _stamp_of(details))
+        Entry(path.rpartition("/")[2], details["type"] == "directory", _stamp_of(url, details))
         for details in listing
         if (path := details["name"].rstrip("/")) != own_path
     }
     return sorted(entries)
 
 
-def _stamp_of(details: dict[str, Any]) -> str:
+def _stamp_of(url: str, details: dict[str, Any]) -> str:
+    """`url` is any in the object's store."""
     if details["type"] == "directory":
         return ""
-    version = next(filter(None, map(details.get, VERSION_FIELDS)), "")
+    version = next(filter(None, map(details.get, VERSION_FIELDS)), None)
+    if version is None:  # memory:// lists only the time of creation, which a rewrite keeps
+        version = _call(f"{url.partition('://')[0]}://{details['name']}", "modified")
     # A listing and a look at one object spell the same version differently.
     if isinstance(version, datetime):
         version = version.timestamp()
